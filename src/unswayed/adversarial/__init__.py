@@ -1,0 +1,1 @@
+"""Perturbed inputs: threats, attacks, training objectives and evaluation."""

@@ -1,0 +1,44 @@
+"""Centered Clipping (Karimireddy, He and Jaggi, ICML 2021)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unswayed.aggregators.points import Floats, Points
+from unswayed.aggregators.rule import Decision, Rule, State, check_radius
+from unswayed.core.errors import require
+
+
+def clipping_factors(lengths: Floats, radius: float) -> Floats:
+    """min(1, radius / length), and 1 for a length of 0."""
+    return np.divide(radius, lengths, out=np.ones_like(lengths), where=lengths > radius)
+
+
+def clipped_step(center: Floats, mean: Floats, factors: Floats) -> Floats:
+    """The weights of center + Σ mean_i · factor_i · (point_i − center)."""
+    pull = mean * np.append(factors, 0)
+    return pull + (1 - pull.sum()) * center
+
+
+@dataclass(frozen=True)
+class CenteredClipping(Rule):
+    """v ← v + mean of (m_i − v) · min(1, radius / ‖m_i − v‖), from the previous aggregate v.
+
+    >>> result = CenteredClipping(radius=10)(updates, state=result.state)
+    """
+
+    radius: float
+    iterations: int = 1
+    uses_center = True
+    takes_weights = True
+
+    def __post_init__(self) -> None:
+        check_radius(self, self.radius)
+        require(self.iterations >= 1, "CenteredClipping: iterations must be at least 1.")
+
+    def decide(self, points: Points, state: State) -> Decision:
+        center, mean = points.center, points.mean()
+        for _ in range(self.iterations):
+            factors = clipping_factors(points.distances_from(center), self.radius)
+            center = clipped_step(center, mean, factors)
+        return Decision(points.located(center), clipped=factors < 1)

@@ -1,0 +1,56 @@
+"""Numba kernels for large CPU inputs. Compiled once, then cached on disk."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+# Columns at a time, so that a few rows of them stay in the first-level cache.
+_WIDTH = 256
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def gram(rows: Any, last: Any, begin: int, end: int) -> Any:
+    """The float64 Gram matrix of the rows and `last`, over a range of columns.
+
+    BLAS is several times slower on so few rows. Nine sums at once keep the loads few.
+    """
+    count = len(rows) + 1
+    padded = (count + 2) // 3 * 3
+    block = np.zeros((padded, _WIDTH))
+    sums = np.zeros((padded, padded))
+    for start in range(begin, end, _WIDTH):
+        stop = min(start + _WIDTH, end)
+        if stop - start < _WIDTH:
+            block[:] = 0
+        for i in range(count if len(last) else count - 1):
+            source = rows[i, start:stop] if i < count - 1 else last[start:stop]
+            for k in range(len(source)):
+                block[i, k] = source[k]
+        for i in range(0, padded, 3):
+            a0, a1, a2 = block[i], block[i + 1], block[i + 2]
+            for j in range(0, i + 1, 3):
+                b0, b1, b2 = block[j], block[j + 1], block[j + 2]
+                s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
+                for k in range(_WIDTH):
+                    s0, s1, s2 = s0 + a0[k] * b0[k], s1 + a0[k] * b1[k], s2 + a0[k] * b2[k]
+                    s3, s4, s5 = s3 + a1[k] * b0[k], s4 + a1[k] * b1[k], s5 + a1[k] * b2[k]
+                    s6, s7, s8 = s6 + a2[k] * b0[k], s7 + a2[k] * b1[k], s8 + a2[k] * b2[k]
+                for position, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7, s8)):
+                    sums[i + position // 3, j + position % 3] += total
+    for i in range(count):
+        for j in range(i):
+            sums[j, i] = sums[i, j]
+    return sums[:count, :count]
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True)
+def sort_columns(rows: Any, network: Any) -> None:
+    """Sort every column of finite values in place, comparing whole runs of columns at once."""
+    for start in range(0, rows.shape[1], _WIDTH):
+        for step in range(len(network)):
+            low = rows[network[step, 0], start : start + _WIDTH]
+            high = rows[network[step, 1], start : start + _WIDTH]
+            for k in range(len(low)):
+                a, b = low[k], high[k]
+                low[k], high[k] = min(a, b), max(a, b)

@@ -1,0 +1,40 @@
+"""The geometric median, as in Pillutla, Kakade and Harchaoui (2022)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unswayed.aggregators.points import Points
+from unswayed.aggregators.rule import Decision, Rule, State
+from unswayed.aggregators.screening import reach
+from unswayed.core.errors import require
+
+
+@dataclass(frozen=True)
+class GeometricMedian(Rule):
+    """The point with the least summed distance to the updates.
+
+    Each Weiszfeld iteration takes the mean with weights 1 / max(smoothing, distance). They start
+    from the mean of the tightest majority, which a huge update cannot drag away, and stop early
+    once the weights settle.
+    """
+
+    iterations: int = 100
+    smoothing: float = 1e-8
+    takes_weights = True
+
+    def __post_init__(self) -> None:
+        require(
+            self.iterations >= 1 and self.smoothing > 0,
+            "GeometricMedian: iterations must be at least 1, and smoothing above 0.",
+        )
+
+    def decide(self, points: Points, state: State) -> Decision:
+        needed = reach(points, points.count // 2 + 1)
+        weights = points.mean(points.squared_distances[needed.argmin()] ** 0.5 <= needed.min())
+        for _ in range(self.iterations):
+            before = weights
+            weights = points.mean(1 / np.maximum(points.distances_from(weights), self.smoothing))
+            if np.abs(weights - before).max() < 1e-7:
+                break
+        return Decision(points.located(weights))

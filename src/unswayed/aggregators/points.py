@@ -1,0 +1,138 @@
+"""The updates as a rule sees them: inner products first, coordinates only on demand."""
+
+from collections.abc import Callable, Collection
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unswayed.aggregators.kernels import by_column_blocks, inner_products
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+class Basis:
+    """The real vectors: one row for each client and, last, the previous aggregate (or zero)."""
+
+    def __init__(self, rows: Tensor, center: Tensor | None = None) -> None:
+        self.rows = rows
+        self.center = center
+
+    @cached_property
+    def gram(self) -> Floats:
+        return inner_products(self.rows, self.center)
+
+    def finite_rows(self, from_gram: bool) -> Mask:
+        if from_gram:
+            # Far above float32's range, but leaves float64 room to sum squared distances.
+            return self.gram.diagonal()[:-1] < 1e290
+        finite = self.rows.sum(1).isfinite().cpu().numpy()
+        for row in np.flatnonzero(~finite):  # A sum of finite values can overflow.
+            finite[row] = bool(self.rows[row].isfinite().all())
+        return finite
+
+    def only(self, mask: Mask) -> "Basis":
+        basis = Basis(self.rows[torch.from_numpy(mask)], self.center)
+        if "gram" in self.__dict__:
+            with_center = np.append(mask, True)
+            basis.gram = self.gram[np.ix_(with_center, with_center)]
+        return basis
+
+    def combine(self, coefficients: Floats) -> Tensor:
+        weights = torch.from_numpy(coefficients[:-1]).to(self.rows)
+        used = np.flatnonzero(coefficients[:-1])
+        span = slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
+        total = weights[span] @ self.rows[span]
+        if self.center is not None and coefficients[-1]:
+            total.add_(self.center, alpha=coefficients[-1])
+        return total
+
+
+class Points:
+    """One point for each client, each a linear combination of a basis's rows.
+
+    A wrapper mixes points, and an adaptive poison tries out forgeries, without reading the rows.
+
+    Attributes:
+        mix: [points, rows] coefficients, or None when the points are the rows.
+        shares: The operator's weight for each point.
+        dropped: The clients that were already dropped as malformed or non-finite.
+    """
+
+    def __init__(
+        self,
+        basis: Basis,
+        mix: Floats | None = None,
+        shares: Floats | None = None,
+        dropped: Collection[int] = (),
+    ) -> None:
+        self.basis = basis
+        self.mix = mix
+        self.count = len(basis.rows if mix is None else mix)
+        self.shares = np.ones(self.count) if shares is None else shares
+        self.dropped = dropped
+
+    @cached_property
+    def gram(self) -> Floats:
+        """Inner products of the points and, last, the previous aggregate."""
+        if self.mix is None:
+            return self.basis.gram
+        mix = np.zeros((self.count + 1, self.mix.shape[1] + 1))
+        mix[:-1, :-1], mix[-1, -1] = self.mix, 1
+        return mix @ self.basis.gram @ mix.T
+
+    @cached_property
+    def squared_distances(self) -> Floats:
+        gram = self.gram[:-1, :-1]
+        squares = gram.diagonal()
+        return np.maximum(squares[:, None] + squares - (gram + gram.T), 0)
+
+    @property
+    def center(self) -> Floats:
+        """The previous aggregate, as weights. Weights cover the points and then that aggregate."""
+        weights = np.zeros(self.count + 1)
+        weights[-1] = 1
+        return weights
+
+    def mean(self, emphasis: Floats | Mask | None = None) -> Floats:
+        """The weights of a mean in which each point counts its share times its emphasis."""
+        weights = np.zeros(self.count + 1)
+        weights[:-1] = self.shares if emphasis is None else self.shares * emphasis
+        return weights / weights.sum()
+
+    def gram_around(self, weights: Floats) -> Floats:
+        """Inner products of the points' offsets from the point with these weights."""
+        along = self.gram @ weights
+        return self.gram[:-1, :-1] - along[:-1, None] - along[:-1] + along @ weights
+
+    def distances_from(self, weights: Floats) -> Floats:
+        along = self.gram @ weights
+        return np.sqrt(np.maximum(self.gram.diagonal() - 2 * along + along @ weights, 0))[:-1]
+
+    def neighbors(self) -> NDArray[np.intp]:
+        """For each point, all points from nearest to furthest, itself first."""
+        return np.argsort(self.squared_distances - np.eye(self.count), axis=1, kind="stable")
+
+    def mixed(self, matrix: Floats, shares: Floats | None = None) -> "Points":
+        """New points, each a combination of these."""
+        mix = matrix if self.mix is None else matrix @ self.mix
+        return Points(self.basis, mix, shares, self.dropped)
+
+    def located(self, weights: Floats) -> Floats:
+        """Turn weights over the points into coefficients over the basis."""
+        return weights if self.mix is None else np.append(weights[:-1] @ self.mix, weights[-1])
+
+    def matrix(self) -> Tensor:
+        """All coordinates of all points, which must not be changed."""
+        rows = self.basis.rows
+        return rows if self.mix is None else torch.from_numpy(self.mix).to(rows) @ rows
+
+    def by_coordinate(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply `reduce` to [points, coordinates] blocks that are small enough to stay in cache."""
+        if self.mix is None:
+            return by_column_blocks(self.basis.rows, reduce)
+        mix = torch.from_numpy(self.mix).to(self.basis.rows)
+        return by_column_blocks(self.basis.rows, lambda block: reduce(mix @ block))

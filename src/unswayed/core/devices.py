@@ -1,0 +1,48 @@
+"""Where work runs, and in what precision."""
+
+import functools
+import itertools
+from typing import Literal, get_args
+
+import torch
+from torch import nn
+
+from unswayed.core.errors import UnswayedError, require
+from unswayed.core.names import require_name
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise UnswayedError(f"Unknown device '{name}'. Choose auto, cpu, cuda or cuda:N.")
+    require(
+        device.type == "cpu" or (device.index or 0) < torch.cuda.device_count(),
+        f"PyTorch sees no device '{name}' on this machine. Use the device 'cpu'.",
+    )
+    return device
+
+
+def device_of(model: nn.Module, default: torch.device | None = None) -> torch.device:
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        return tensor.device
+    return default or torch.device("cpu")
+
+
+def check_precision(precision: str) -> None:
+    require_name("precision", precision, get_args(Precision))
+
+
+@functools.cache
+def has_fast_bfloat16(device_type: str) -> bool:
+    """Emulated bfloat16 is slower than float32, and on CUDA it is untested and so opt-in."""
+    if device_type != "cpu":
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

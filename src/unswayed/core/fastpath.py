@@ -1,0 +1,109 @@
+"""Run any model channels-last and in bfloat16, without copying or changing it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from unswayed.core.devices import Precision, has_fast_bfloat16
+from unswayed.core.modules import as_logits, has_layer, without_ddp
+
+# Below these sizes bfloat16 saves less time than its casts cost.
+_LARGE_MODEL = 1_000_000
+_LARGE_LAYER = 50_000
+_IMAGE_CHANNELS = 4
+
+
+class FastLayers(TorchFunctionMode):
+    """While active, reroutes the calls that a model makes, whatever its control flow."""
+
+    def __init__(self, low_precision: bool) -> None:
+        super().__init__()
+        self.low_precision = low_precision
+        self.routes: dict[Any, Callable[..., Any]] = {
+            torch.conv2d: self.convolve,
+            Tensor.view: _view_or_reshape,
+        }
+        if low_precision:
+            self.routes[F.linear] = self.linear
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return self.routes.get(func, func)(*args, **(kwargs or {}))
+
+    def prepared(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """The weight in the type and layout that its kernel wants."""
+        layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+        return weight.to(dtype, memory_format=layout)
+
+    def convolve(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any, **named: Any
+    ) -> Tensor:
+        if input.ndim == 4:
+            input = input.to(memory_format=torch.channels_last)
+        # bfloat16 would round a small perturbation away, so the image enters in float32.
+        exact = input.shape[-3] <= _IMAGE_CHANNELS
+        return self._apply(torch.conv2d, exact, input, weight, bias, *rest, **named)
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._apply(F.linear, weight.numel() < _LARGE_LAYER, input, weight, bias)
+
+    def _apply(
+        self,
+        layer: Callable[..., Tensor],
+        exact: bool,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *rest: Any,
+        **named: Any,
+    ) -> Tensor:
+        if not (self.low_precision and exact):
+            dtype = torch.bfloat16 if self.low_precision else weight.dtype
+            return layer(input, self.prepared(weight, dtype), bias, *rest, **named)
+        with torch.autocast(input.device.type, enabled=False):
+            weight = self.prepared(weight, weight.dtype)
+            return layer(input.to(weight.dtype), weight, bias, *rest, **named)
+
+
+def _view_or_reshape(tensor: Tensor, *shape: Any, **named: Any) -> Tensor:
+    # `x.view(n, -1)` is common in users' models, and cannot view channels-last memory.
+    try:
+        return tensor.view(*shape, **named)
+    except RuntimeError:
+        return tensor.reshape(*shape, *named.values())
+
+
+class FastModel:
+    """A callable that gives a model's logits by the fastest route that `precision` allows."""
+
+    def __init__(self, model: nn.Module, precision: Precision = "auto") -> None:
+        self.model = model
+        self.convolutional = has_layer(model, nn.Conv2d)
+        self.low_precision = self._wants_bfloat16(precision)
+        compiled = hasattr(without_ddp(model), "_orig_mod")
+        rerouted = (self.convolutional or self.low_precision) and not compiled
+        self.layers = FastLayers(self.low_precision) if rerouted else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # Under vmap a tensor has no memory layout of its own.
+        batched = torch._C._functorch.is_functorch_wrapped_tensor(x)
+        autocast = torch.autocast(x.device.type, torch.bfloat16) if self.low_precision else None
+        with autocast or nullcontext(), (None if batched else self.layers) or nullcontext():
+            output = self.model(x)
+        return as_logits(output)
+
+    def _wants_bfloat16(self, precision: Precision) -> bool:
+        weight = next(self.model.parameters(), None)
+        if precision == "float32" or weight is None or weight.dtype != torch.float32:
+            return False
+        if precision == "bfloat16":
+            return True
+        return has_fast_bfloat16(weight.device.type) and (
+            self.convolutional or sum(p.numel() for p in self.model.parameters()) >= _LARGE_MODEL
+        )

@@ -1,0 +1,1 @@
+"""Read data sets, describe them, and split them."""

@@ -1,0 +1,1 @@
+"""Settings, run folders, sweeps and reports: what the commands do."""

@@ -1,0 +1,1 @@
+"""Training across clients, some of whom lie."""

@@ -1,0 +1,1 @@
+"""Built-in networks, users' own, and their weights."""
