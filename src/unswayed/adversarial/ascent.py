@@ -34,10 +34,16 @@ def ascend(
     start: Tensor,
     slope: Callable[[Tensor], Tensor],
     step_sizes: Iterable[float],
+    first_probe: Tensor | None = None,
 ) -> Tensor:
-    """Take one steepest step of each size from `start`, staying in the set around x."""
-    points = start
+    """Take one steepest step of each size from `start`, staying in the set around x.
+
+    The first gradient is taken at `first_probe`, if there is one.
+    """
+    points, probe = start, start if first_probe is None else first_probe
     for step_size in step_sizes:
-        _, gradient = model.gradient(points, slope)
-        points = threat.project(x, torch.add(points, threat.ascent(gradient), alpha=step_size))
+        _, gradient = model.gradient(probe, slope)
+        points = probe = threat.project(
+            x, torch.add(points, threat.ascent(gradient), alpha=step_size)
+        )
     return points

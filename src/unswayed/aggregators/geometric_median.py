@@ -6,7 +6,7 @@ import numpy as np
 
 from unswayed.aggregators.points import Points
 from unswayed.aggregators.rule import Decision, Rule, State
-from unswayed.aggregators.screening import reach
+from unswayed.aggregators.screening import tightest_majority
 from unswayed.core.errors import require
 
 
@@ -30,8 +30,7 @@ class GeometricMedian(Rule):
         )
 
     def decide(self, points: Points, state: State) -> Decision:
-        needed = reach(points, points.count // 2 + 1)
-        weights = points.mean(points.squared_distances[needed.argmin()] ** 0.5 <= needed.min())
+        weights = points.mean(tightest_majority(points))
         for _ in range(self.iterations):
             before = weights
             weights = points.mean(1 / np.maximum(points.distances_from(weights), self.smoothing))

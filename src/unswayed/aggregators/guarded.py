@@ -1,5 +1,6 @@
 """The default rule."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,40 +8,85 @@ import numpy as np
 from unswayed.aggregators.centered_clipping import clipped_step, clipping_factors
 from unswayed.aggregators.points import Floats, Mask, Points
 from unswayed.aggregators.rule import Decision, Rule, State
-from unswayed.aggregators.screening import reach
+from unswayed.aggregators.screening import reach, tightest_majority
 
 _SCREEN = 4.0
-_SCREEN_GROWTH = 2.0
-_FIRST_RADIUS, _LEAST_RADIUS, _MOST_RADIUS = 1.1, 0.5, 1.5
-_RADIUS_GROWTH = 1.001
+# A dropped honest client is forgotten, drifts further and stays out. So one that drifts away
+# gradually is clipped instead.
+_DRIFT = 2.0
+_LEAST_RADIUS, _MOST_RADIUS = 0.25, 1.5
+# Poison makes gradients grow. A radius that followed them would admit more poison.
+_GROWTH = 1.002
+# The aggregate's length, as a share of what independent updates would give.
+_CONFLICT, _STALEMATE = 0.5, 0.05
+_STALEMATE_SHRINK = 0.99
 
 
 @dataclass(frozen=True)
 class GuardedScreening(Rule):
+    """Screening with a radius of its own choosing, then clipping that liars cannot loosen.
+
+    1. Screen. A client's reach is the radius of the least ball around it that holds a majority.
+       It is dropped if that is over 4 times the median reach, and over twice the largest reach
+       that was kept in the last round.
+    2. Clip. Take each update's offset from the previous aggregate. Its crowd k is the sum of its
+       positive cosines with all kept offsets, its own included. Shorten it to at most τ / √k.
+    3. Add the mean of the offsets to the previous aggregate.
+
+    τ starts at 1.5 times the median of √k · length, and stays between 0.25 and 1.5 times that. It
+    grows only while most clients exceed it, by 0.2% a round. While the updates largely cancel it
+    is at most their upper quartile, and while they cancel entirely it shrinks by 1% a round.
+
+    However they collude, any f clients together move the result by at most √f · τ / (number kept),
+    where plain clipping allows f · τ. If nobody is dropped or clipped, the result is the mean.
+
+    >>> result = GuardedScreening()(updates)
+    >>> result = GuardedScreening()(next_updates, state=result.state)
+    """
+
     uses_center = True
     takes_weights = True
 
     def decide(self, points: Points, state: State) -> Decision:
-        majority = points.count // 2 + 1
-        needed = reach(points, majority)
-        limit = _SCREEN * np.sort(needed)[majority - 1]
-        kept = needed <= max(limit, _SCREEN_GROWTH * state.memory.get("reach", 0.0))
-        mean = points.mean(kept)
-        center = mean if state.center is None else points.center
-        lengths = _crowded_lengths(points.gram_around(center), kept)
-        typical = np.sort(lengths)[majority - 1]
-        radius = _RADIUS_GROWTH * state.memory.get("radius", _FIRST_RADIUS * typical)
-        radius = min(max(radius, _LEAST_RADIUS * typical), _MOST_RADIUS * typical)
-        factors = clipping_factors(lengths, radius)
+        reaches = reach(points, points.count // 2 + 1)
+        kept = reaches <= max(_SCREEN * _median(reaches), _DRIFT * state.memory.get("reach", 0))
+        first = state.center is None
+        center = points.mean(tightest_majority(points)) if first else points.center
+        gram = points.gram_around(center)
+        lengths = np.sqrt(np.maximum(gram.diagonal(), 0))
+        crowded = lengths * np.sqrt(_crowds(gram, lengths, kept))
+        independent = _median(lengths) / math.sqrt(points.count)
+        agreement = math.sqrt(points.gram[-1, -1]) / independent if independent else math.inf
+        radius = _radius(crowded, state.memory.get("radius", 0), agreement)
+        factors = clipping_factors(crowded, radius)
         return Decision(
-            points.located(clipped_step(center, mean, factors)),
+            points.located(clipped_step(center, points.mean(kept), factors)),
             kept,
             factors < 1,
-            memory={"radius": float(radius), "reach": float(needed[kept].max())},
+            why_dropped="far from the majority",
+            why_clipped="a longer pull than most, alone or in a crowd",
+            memory={"radius": radius, "reach": float(reaches[kept].max())},
         )
 
 
-def _crowded_lengths(gram: Floats, kept: Mask) -> Floats:
-    lengths = np.sqrt(np.maximum(gram.diagonal(), 1e-300))
-    cosines = np.clip(gram / lengths / lengths[:, None], 0, 1)
-    return lengths * np.sqrt(np.maximum(cosines @ kept, 1))
+def _median(values: Floats) -> float:
+    """The upper median, which a minority can push neither above nor below all the others."""
+    return float(np.sort(values)[len(values) // 2])
+
+
+def _crowds(gram: Floats, lengths: Floats, kept: Mask) -> Floats:
+    scales = np.where(lengths > 0, lengths, np.inf)
+    return np.maximum(np.maximum(gram / scales / scales[:, None], 0) @ kept, 1)
+
+
+def _radius(crowded: Floats, before: float, agreement: float) -> float:
+    typical = _median(crowded)
+    if not before:
+        return _MOST_RADIUS * typical
+    radius = before * _GROWTH if typical > before else before
+    # Liars who stay within the radius can cancel the honest clients' sum, and so stop training.
+    if agreement < _CONFLICT:
+        radius = min(radius, float(np.sort(crowded)[3 * len(crowded) // 4]))
+    if agreement < _STALEMATE:
+        radius *= _STALEMATE_SHRINK
+    return min(max(radius, _LEAST_RADIUS * typical), _MOST_RADIUS * typical)

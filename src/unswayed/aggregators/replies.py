@@ -96,7 +96,7 @@ def read_replies(updates: Any, like: Any = None) -> Replies:
 def _as_tensor(leaf: Any) -> Tensor | None:
     try:
         if not isinstance(leaf, Tensor):
-            leaf = torch.from_numpy(np.require(leaf, requirements="CW"))
+            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
     except (TypeError, ValueError):
         return None
     return None if leaf.is_complex() or leaf.layout != torch.strided else leaf.detach()

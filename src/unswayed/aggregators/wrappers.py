@@ -35,8 +35,8 @@ class Wrapper(Rule):
         inner = self.rule.decide(points.mixed(matrix), state)
         kept = np.ones(len(matrix), dtype=bool) if inner.kept is None else inner.kept
         whole = kept if inner.clipped is None else kept & ~inner.clipped
-        used = matrix[kept].any(0)
-        return replace(inner, kept=used, clipped=used & ~matrix[whole].any(0))
+        used, untouched = (np.asarray(matrix[rows].any(0)) for rows in (kept, whole))
+        return replace(inner, kept=used, clipped=used & ~untouched)
 
 
 @dataclass(frozen=True)

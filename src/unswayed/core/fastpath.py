@@ -16,6 +16,7 @@ from unswayed.core.modules import as_logits, has_layer, without_ddp
 _LARGE_MODEL = 1_000_000
 _LARGE_LAYER = 50_000
 _IMAGE_CHANNELS = 4
+_FEW_LOGITS = 32
 
 
 class FastLayers(TorchFunctionMode):
@@ -51,7 +52,9 @@ class FastLayers(TorchFunctionMode):
         return self._apply(torch.conv2d, exact, input, weight, bias, *rest, **named)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._apply(F.linear, weight.numel() < _LARGE_LAYER, input, weight, bias)
+        # A few logits in bfloat16 can round to exactly the clean ones, leaving no gradient.
+        exact = weight.numel() < _LARGE_LAYER or len(weight) <= _FEW_LOGITS
+        return self._apply(F.linear, exact, input, weight, bias)
 
     def _apply(
         self,

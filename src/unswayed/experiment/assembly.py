@@ -31,7 +31,7 @@ def require_data(settings: groups.Data) -> None:
 
 
 def read_data(
-    settings: groups.Data, context: Context, schema: Schema | None = None, **more: bool
+    settings: groups.Data, context: Context, schema: Schema | None = None, **more: Any
 ) -> Data:
     require_data(settings)
     names = (field.name for field in fields(groups.Data) if field.name != "data")
@@ -113,11 +113,17 @@ def new_model(
     settings: Measured, schema: Schema, default: str, federated: bool = False
 ) -> tuple[nn.Module, Blueprint]:
     """A model from the seed, a hub or a weights file. A weights file brings its own scaling."""
-    name, norm = settings.model or default, "group" if federated else "batch"
-    blueprint = Blueprint(name, schema.shape, len(schema.classes), norm, settings.dropout)  # type: ignore[arg-type]
-    scaling = () if settings.weights else (schema.mean, schema.std)
+    blueprint = Blueprint(
+        settings.model or default,
+        schema.shape,
+        len(schema.classes),
+        "group" if federated else "batch",
+        settings.dropout,
+        as_trained=settings.weights is not None,
+    )
+    mean, std = ((), ()) if settings.weights else (schema.mean, schema.std)
     with borrowed_global_stream(settings.seed, "weights"):
-        model, blueprint = build(blueprint, *scaling, pretrained=True)  # type: ignore[misc]
+        model, blueprint = build(blueprint, mean, std, pretrained=True)
     if settings.weights:
         load_weights(model, Path(settings.weights))
     return model, blueprint

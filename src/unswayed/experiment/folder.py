@@ -185,7 +185,8 @@ class RunFolder:
         if not self.world.leads:
             return result
         result = write_result(self.path, result)
-        (self.path / CHECKPOINT).unlink(missing_ok=True)
+        if "stopped" not in result:  # Or the checkpoint holds the last weights that were good.
+            (self.path / CHECKPOINT).unlink(missing_ok=True)
         shutil.rmtree(self.path / BLOCKS, ignore_errors=True)
         if self.board is not None:
             self.board.close()

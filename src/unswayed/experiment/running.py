@@ -45,7 +45,7 @@ def execute(settings: Any, context: Context = SILENT) -> dict[str, Any]:
     return function(settings, context)
 
 
-def run(command: str, recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+def run(command: str, /, recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Do what the command line does, and return the contents of result.json.
 
     >>> run("train", data="digits", epsilon=0.1, out="runs/digits")["robust_accuracy"]

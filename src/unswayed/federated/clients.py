@@ -68,7 +68,7 @@ class Clients:
         messages: Tensor | None = None,
     ) -> None:
         self.model, self.shards, self.numbers, self.training = model, shards, numbers, training
-        self.weights = list(flat.trainable(model).values())
+        self.weights: list[Tensor] = list(flat.trainable(model).values())
         self.statistics = flat.running_statistics(model)
         self.length = flat.count(self.weights)
         self.messages = blank_messages(model, len(shards)) if messages is None else messages

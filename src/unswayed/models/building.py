@@ -32,6 +32,8 @@ class Blueprint:
         name: A built-in model, timm/NAME, transformers/REPOSITORY, or package.module:factory.
         shape: The shape of one example.
         config: A transformers model's configuration.
+        as_trained: Leave a factory's own default for the number of classes, which weights from
+            elsewhere expect even if the data lacks some.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Blueprint:
     norm: Literal["batch", "group"] = "batch"
     dropout: float = 0.0
     config: dict[str, Any] | None = None
+    as_trained: bool = False
 
 
 def check_model_name(name: str) -> str:
@@ -63,7 +66,7 @@ def build(
     """
     name, shape = check_model_name(blueprint.name), blueprint.shape
     if ":" in name:
-        return _from_factory(name, blueprint.classes), blueprint
+        return _from_factory(name, blueprint), blueprint
     require(
         name == "mlp" or (len(shape) == 3 and min(shape[1:]) >= 4),
         f"The model '{name}' takes images, but an example has shape {shape}. Use the model 'mlp'.",
@@ -86,14 +89,18 @@ def make_model(name: str, shape: Sequence[int], classes: int, **options: Any) ->
     return build(Blueprint(name, tuple(shape), classes, **options), pretrained=True)[0]
 
 
-def _from_factory(path: str, classes: int) -> nn.Module:
+def _from_factory(path: str, blueprint: Blueprint) -> nn.Module:
     factory = import_object("model factory", path)
     require(
         callable(factory) and not isinstance(factory, nn.Module),
         f"'{path}' must be a function or class that builds the model.",
     )
     parameters = inspect.signature(factory).parameters
-    arguments = {name: classes for name in ("classes", "num_classes") if name in parameters}
+    arguments = {
+        name: blueprint.classes
+        for name, p in parameters.items()
+        if name in ("classes", "num_classes") and (p.default is p.empty or not blueprint.as_trained)
+    }
     needed = [
         name
         for name, p in parameters.items()

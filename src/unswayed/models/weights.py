@@ -55,5 +55,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
     misshapen = [key for key in saved if key in keys and saved[key].shape != own[keys[key]].shape]
     faults = {"lacks": missing, "has extra": extra, "has other shapes for": misshapen}
     described = "; ".join(f"it {what} {names[:3]}" for what, names in faults.items() if names)
-    require(not described, f"{path} does not fit the model: {described}. Check the model's name.")
+    require(
+        not described, f"{path} does not fit the model: {described}. Check --model and --classes."
+    )
     model.load_state_dict({keys[key]: value for key, value in saved.items()}, strict=False)

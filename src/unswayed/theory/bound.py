@@ -79,7 +79,8 @@ def upper_bound(
     examples = replace(examples, y=(signs(examples.y) > 0).long())
     report = evaluate(model, examples, threat, attack)
     found = dict(zip(report.adversarial_index.tolist(), report.adversarial, strict=True))
-    objective = BinaryTRADES(threat, phi, lam, steps=steps, precision="float32")
+    sizes: dict[str, Any] = {"step_size": threat.epsilon, "final_step_size": threat.epsilon / 20}
+    objective = BinaryTRADES(threat, phi, lam, steps=steps, precision="float32", **sizes)
     generator, device, done = stream(0, "bound"), device_of(model), 0
     risk = boundary = 0.0
     with in_mode(model, training=False), torch.no_grad():

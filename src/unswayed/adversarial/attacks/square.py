@@ -118,6 +118,13 @@ class _Bumps(_Proposals):
         return delta * per_example(self.epsilon / delta.flatten(1).norm(dim=1), delta)
 
     def next(self, delta: Tensor, cover: float) -> Tensor:
+        if delta.shape[2] == 1:  # A table's row has no neighbourhoods, so all of it is nudged.
+            noise = torch.randn(delta.shape, generator=self.generator).to(delta)
+            return (
+                self.epsilon
+                * _unit(_unit(delta) + cover**0.5 * _unit(noise))
+                / delta.shape[1] ** 0.5
+            )
         sides = self.sides(delta, cover, least=3)
         gains, gives = self.window(delta, *sides), self.window(delta, *sides)
         patch = _unit(_unit(delta[gains]) + self.bump(delta, *sides) * self.signs(delta))
@@ -129,8 +136,6 @@ class _Bumps(_Proposals):
 
     def bump(self, like: Tensor, rows: int, columns: int) -> Tensor:
         """A peak and a trough side by side, or one above the other."""
-        if rows == 1 and columns > 1:  # A table's neighbouring features have nothing in common.
-            return _unit(torch.randn(1, columns, generator=self.generator).to(like))
         if rows > 1 and columns > 1 and torch.rand(1, generator=self.generator) < 0.5:
             halves = _peak(columns // 2, rows), -_peak(columns - columns // 2, rows)
             return _unit(torch.cat(halves).T.to(like))

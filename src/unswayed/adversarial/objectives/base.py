@@ -22,6 +22,7 @@ from unswayed.core.objective import UNLABELED, as_labels, check_smoothing
 Start = Literal["near", "uniform"]
 
 _NEAR_NOISE = 0.001
+_NEAR_MAGNIFICATION = 16.0
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,11 @@ class AdversarialObjective(ABC):
             clean, start = x.detach().clone(), start.clone()
             with frozen(model, clean, self.precision) as fixed:
                 slope = away_from(self._target(fixed, clean, as_labels(y)))
-                return ascend(fixed, self.threat, clean, start, slope, self.step_sizes())
+                # bfloat16 rounds by more than a near start moves, which would make the first step
+                # random and the search weaker. A longer look the same way gives its direction.
+                drowned = fixed.low_precision and self.start == "near"
+                probe = clean.lerp(start, _NEAR_MAGNIFICATION) if drowned else None
+                return ascend(fixed, self.threat, clean, start, slope, self.step_sizes(), probe)
 
     @abstractmethod
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, perturbed: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Cells:
         return found
 
     def one(self, query: str) -> Any:
-        return self.connection.execute(query).fetchone()
+        return next(iter(self.connection.sql(query).fetchall()), None)
 
     def example(self, column: str, condition: str) -> str | None:
         """Describe the first cell that meets a condition, for an error message."""

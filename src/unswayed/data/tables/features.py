@@ -17,7 +17,6 @@ from unswayed.data.tables.numbers import decimal_mark, mostly_numbers, number, p
 
 MOST_CATEGORIES = 200
 _BATCH_CELLS = 1 << 20
-_LARGEST = 1e18
 
 
 def read_table(
@@ -34,7 +33,7 @@ def read_table(
         require(label, f"Name the label column with --label. The table has: {cells.names}.")
         labeled = schema is None or cells.find(label or "")
         labels = _texts(cells, cells.column(label or "")) if labeled else None
-        file = cells.connection.execute("SELECT file FROM cells").fetchnumpy()["file"]
+        file = cells.connection.sql("SELECT file FROM cells").fetchnumpy()["file"]
         is_test = marks(int((file < len(train)).sum()), int((file >= len(train)).sum()))
         sites = np.array([path.stem for path in cells.files], dtype=object)[file]
         sites = _texts(cells, cells.column(options.site)) if options.site else sites
@@ -59,7 +58,7 @@ def read_table(
 
 def _texts(cells: Cells, column: str) -> Texts:
     query = f"SELECT coalesce({_text(column)}, '') AS text FROM cells"
-    return as_texts(cells.connection.execute(query).fetchnumpy()["text"])
+    return as_texts(cells.connection.sql(query).fetchnumpy()["text"])
 
 
 def _text(column: str) -> str:
@@ -105,7 +104,7 @@ def _categorical_column(cells: Cells, column: str, name: str, declared: bool) ->
         "a date or free text, list it under --ignore. If it holds numbers, remove their units.",
     )
     query = f"SELECT DISTINCT {_text(column)} FROM train WHERE {column} IS NOT NULL ORDER BY 1"
-    return Column(name, tuple(text for (text,) in cells.connection.execute(query).fetchall()))
+    return Column(name, tuple(text for (text,) in cells.connection.sql(query).fetchall()))
 
 
 def _encode(cells: Cells, columns: Sequence[Column], decimal: str) -> Iterator[Tensor]:
@@ -116,17 +115,14 @@ def _encode(cells: Cells, columns: Sequence[Column], decimal: str) -> Iterator[T
         for column, source in zip(columns, sources, strict=True)
     ]
     width = sum(len(column.features) for column in columns)
-    query = cells.connection.execute(f"SELECT {', '.join(values)} FROM cells")
+    query = cells.connection.sql(f"SELECT {', '.join(values)} FROM cells")
     for batch in query.to_arrow_reader(max(_BATCH_CELLS // width, 1)):
         features = []
-        for column, source, cell in zip(columns, sources, batch.columns, strict=True):
+        for column, cell in zip(columns, batch.columns, strict=True):
             data = cell.to_numpy(zero_copy_only=False)
             if column.categories is not None:
                 features += [data == category for category in column.categories]
                 continue
-            if (np.abs(data) > _LARGEST).any():
-                fault = cells.example(source, f"abs({number(source, decimal)}) > {_LARGEST}")
-                require(False, f"{fault}, which is too large to train on. Correct it or empty it.")
             missing = np.isnan(data)
             features += [np.where(missing, column.fill, data), *[missing] * column.flags_missing]
         yield torch.from_numpy(np.stack(features, axis=1, dtype=np.float32))

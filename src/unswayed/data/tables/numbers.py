@@ -7,6 +7,7 @@ from unswayed.data.tables.cells import Cells
 
 _MISSING = "'na', 'n/a', 'nan', 'null', 'none', '#n/a', '?', '-', '–', '—', '.'"
 _DECORATION = "[ \u00a0\u202f'’$€£¥%]"
+_LARGEST = 1e18
 _SPELLING = {
     ".": r"[+-]?(\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})?(\.\d*)?([eE][+-]?\d+)?",
     ",": r"[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d*)?([eE][+-]?\d+)?",
@@ -70,4 +71,7 @@ def decimal_mark(cells: Cells, columns: Sequence[str], given: str | None) -> str
                 f"{fault}, which could hold a decimal mark or a thousands mark. "
                 "Say which is the decimal mark with --decimal . or --decimal ,",
             )
+    for column in columns:
+        fault = cells.example(column, f"abs({number(column, fitting[0])}) > {_LARGEST}")
+        require(fault is None, f"{fault}, which is too large to train on. Correct it or empty it.")
     return fitting[0]

@@ -1,0 +1,79 @@
+import numpy as np
+import plain_rules as plain
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import unswayed as us
+from unswayed.aggregators.kernels import inner_products, sort_columns
+
+
+def test_screening_keeps_a_ball_of_half_the_clients():
+    def kept(sizes):
+        return us.Screening(1.0)(
+            torch.tensor([[10.0 * g] for g, n in enumerate(sizes) for _ in range(n)])
+        ).kept
+
+    assert kept([4, 6]).tolist() == [False] * 4 + [True] * 6
+    assert kept([5, 5]).all()
+
+
+def test_screening_says_which_radius_would_have_passed():
+    with pytest.warns(us.NobodyKeptWarning, match="first would pass at 3 "):
+        result = us.Screening(1.0)(torch.tensor([[0.0], [3], [10]]))
+    assert not result.kept.any() and result.value == 0
+
+
+@given(seed=st.integers(0, 9999), liars=st.integers(1, 9), reach=st.floats(0, 2.2))
+def test_screening_stays_within_two_tau_delta(seed, liars, reach):
+    torch.manual_seed(seed)
+    honest = torch.randn(20 - liars, 3, dtype=torch.float64) ** 3
+    tau, mean = torch.pdist(honest).max().item() * 1.000001, honest.mean(0)
+    direction = torch.nn.functional.normalize(torch.randn(3, dtype=torch.float64), dim=0)
+    result = us.Screening(tau)(
+        torch.cat([honest, (mean + reach * tau * direction).expand(liars, 3)])
+    )
+    assert result.kept[: len(honest)].all()
+    assert (result.value - mean).norm() <= 2 * tau * liars / 20
+
+
+def test_centered_clipping_starts_from_the_last_aggregate():
+    rule, first, second = us.CenteredClipping(2.0), torch.randn(6, 9) + 1, torch.randn(6, 9) + 1
+    result = rule(first)
+    expected = plain.centered_clipping(second.numpy(), 2, result.value.numpy())
+    result.value.mul_(0)  # What a caller does with the value must not reach the state.
+    np.testing.assert_allclose(rule(second, state=result.state).value, expected, atol=1e-6)
+
+
+def test_bucketing_averages_pairs_and_shuffles_each_round():
+    rule, x = us.Bucketing(us.Krum(0)), torch.eye(12)
+    results = [rule(x, state=us.State(round)) for round in range(4)]
+    assert all(r.value.equal(r.kept / 2) and r.kept.sum() == 2 for r in results)
+    assert len({tuple(r.kept.tolist()) for r in results}) > 1
+
+
+def test_the_operators_weights_give_a_weighted_mean():
+    x, weights = torch.randn(5, 400), [1, 1, 2, 1, 1.5]
+    for rule in (us.Mean(), us.Screening(99), us.CenteredClipping(99)):
+        np.testing.assert_allclose(
+            rule(x, weights=weights).value, np.average(x, 0, weights), atol=1e-6
+        )
+    for bad in ([1, 1, 1, 1, 0], [1, 1, 1, 1, -6], [1, 1, 1, 1, np.nan], [1]):
+        with pytest.raises(us.UnswayedError, match="5 positive numbers"):
+            us.Mean()(x, weights=bad)
+    with pytest.raises(us.UnswayedError, match="takes no weights"):
+        us.Median()(x, weights=weights)
+
+
+def test_combinatorial_rules_refuse_what_cannot_finish():
+    with pytest.raises(us.UnswayedError, match="subsets"):
+        us.MDA(30)(torch.zeros(100, 2))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 16, 20, 33, 64, 70])
+def test_kernels_match_numpy(rows):
+    x, last = torch.randn(rows, 300_000 // rows + 1), torch.randn(300_000 // rows + 1)
+    np.testing.assert_array_equal(sort_columns(x), np.sort(x, 0))
+    both = torch.cat([x, last[None]]).double().numpy()
+    np.testing.assert_allclose(inner_products(x, last), both @ both.T, atol=1e-8)
