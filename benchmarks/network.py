@@ -58,9 +58,7 @@ def measure(folder, model, sites, rounds):
     megabytes = (folder / "run/model.safetensors").stat().st_size / 1e6
     milliseconds = 1000 * statistics.median(row["round_seconds"] for row in rows)
     least = min(row["replies"] for row in rows)
-    print(
-        f"{sites} sites, {megabytes:.2f} MB: {milliseconds:.1f} ms a round, {least}+ replies"
-    )
+    print(f"{sites} sites, {megabytes:.2f} MB: {milliseconds:.1f} ms a round, {least}+ replies")
 
 
 for case in CASES:

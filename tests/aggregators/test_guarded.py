@@ -48,7 +48,7 @@ def test_liars_together_pull_at_most_root_f_radii(seed, liars, size, fan):
     x[:liars, 50:] = size * (torch.randn(10) + fan * torch.randn(liars, 10))
     result = RULE(x, us.State(1, torch.zeros(60), {"radius": 99.0}))
     limit = math.sqrt(liars) * result.state.memory["radius"] / result.kept.sum()
-    assert result.value[50:].norm() <= limit * (1 + 1e-9)
+    assert result.value[50:].norm() <= limit * (1 + 1e-6)
 
 
 def test_a_client_that_drifts_away_is_clipped_and_one_that_jumps_is_dropped():

@@ -18,8 +18,15 @@ os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 pytest.importorskip("flwr")
 
 from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
 
 from unswayed.deployment.flower import RobustStrategy, train_step
+
+
+@pytest.fixture(autouse=True)
+def identity():
+    """Flower's runtime sets this before it runs an app."""
+    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
 
 
 class Grid:

@@ -23,6 +23,7 @@ from unswayed.deployment.link import open_stream
 from unswayed.deployment.wire import Kind
 from unswayed.experiment.join import Site
 from unswayed.experiment.settings import JoinSettings
+from unswayed.experiment.settings.parsing import flag
 
 
 class Network:
@@ -81,11 +82,11 @@ def test_five_sites_match_the_simulator(request, tmp_path, start, data):
     if data == "mnist":
         data = request.getfixturevalue("shared") / "data/mnist"
     else:
-        options |= {"epsilon": 0.1, "steps": 2, "start": "uniform", "attack": "fgsm"}
+        options |= {"epsilon": 0.1, "steps": 2, "search_start": "uniform", "attack": "fgsm"}
     network = Network(tmp_path, start, "abcde", data)
     sites = [network.join(name, f"--out final-{name}") for name in "abcde"]  # Before the server.
     result, clients = network.finished(
-        network.serve(" ".join(f"--{k} {v}" for k, v in options.items()))
+        network.serve(" ".join(f"{flag(k)} {v}" for k, v in options.items()))
     )
     simulated = us.run("simulate", data=data, clients=5, out=tmp_path / "simulated", **options)
     torch.testing.assert_close(

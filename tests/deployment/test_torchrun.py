@@ -8,6 +8,7 @@ from helpers import ROOT, free_port, processes, weights_of
 
 import unswayed as us
 from unswayed.experiment.settings import read_recipe
+from unswayed.experiment.settings.parsing import flag
 from unswayed.experiment.sweep import sweep
 
 
@@ -30,7 +31,7 @@ def torchrun(folder, ranks, *arguments):
 
 
 def on_two_ranks(folder, command, *arguments, **options):
-    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    flags = [word for name, value in options.items() for word in (flag(name), value)]
     torchrun(folder, 2, "-m", "unswayed", command, *arguments, *flags, "--out", "two")
     return json.loads((folder / "two/result.json").read_text())
 
@@ -58,7 +59,7 @@ def test_training_on_two_ranks_agrees_with_one(tmp_path, command, options):
         "epsilon": 0.5,
         "norm": "l2",
         "steps": 2,
-        "start": "uniform",
+        "search_start": "uniform",
         "attack": "fgsm",
         **options,
     }

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unswayed.aggregators.points import Points
+from unswayed.aggregators.points import Floats, Points
 from unswayed.aggregators.rule import Decision, Rule, State
-from unswayed.aggregators.screening import tightest_majority
+from unswayed.aggregators.screening import reach
 from unswayed.core.errors import require
 
 
@@ -30,10 +30,16 @@ class GeometricMedian(Rule):
         )
 
     def decide(self, points: Points, state: State) -> Decision:
-        weights = points.mean(tightest_majority(points))
-        for _ in range(self.iterations):
-            before = weights
-            weights = points.mean(1 / np.maximum(points.distances_from(weights), self.smoothing))
-            if np.abs(weights - before).max() < 1e-7:
-                break
-        return Decision(points.located(weights))
+        return Decision(points.located(weiszfeld(points, self.iterations, self.smoothing)))
+
+
+def weiszfeld(points: Points, iterations: int, smoothing: float) -> Floats:
+    """The geometric median's weights."""
+    reaches = reach(points, points.count // 2 + 1)
+    weights = points.mean(np.sqrt(points.squared_distances[reaches.argmin()]) <= reaches.min())
+    for _ in range(iterations if smoothing else 0):
+        before = weights
+        weights = points.mean(1 / np.maximum(points.distances_from(weights), smoothing))
+        if np.abs(weights - before).max() < 1e-7:
+            break
+    return weights

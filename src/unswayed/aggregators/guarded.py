@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from unswayed.aggregators.centered_clipping import clipped_step, clipping_factors
+from unswayed.aggregators.geometric_median import weiszfeld
 from unswayed.aggregators.points import Floats, Mask, Points
 from unswayed.aggregators.rule import Decision, Rule, State
-from unswayed.aggregators.screening import reach, tightest_majority
+from unswayed.aggregators.screening import reach
 
 _SCREEN = 4.0
 # A dropped honest client is forgotten, drifts further and stays out. So one that drifts away
@@ -16,10 +17,11 @@ _SCREEN = 4.0
 _DRIFT = 2.0
 _LEAST_RADIUS, _MOST_RADIUS = 0.25, 1.5
 # Poison makes gradients grow. A radius that followed them would admit more poison.
-_GROWTH = 1.002
-# The aggregate's length, as a share of what independent updates would give.
-_CONFLICT, _STALEMATE = 0.5, 0.05
+_GROWTH = 1.0005
+# Levels of `_agreement`.
+_ACCORD, _CONFLICT, _STALEMATE = 1.0, 0.5, 0.05
 _STALEMATE_SHRINK = 0.99
+_FIRST_ITERATIONS = 6
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,14 @@ class GuardedScreening(Rule):
     1. Screen. A client's reach is the radius of the least ball around it that holds a majority.
        It is dropped if that is over 4 times the median reach, and over twice the largest reach
        that was kept in the last round.
-    2. Clip. Take each update's offset from the previous aggregate. Its crowd k is the sum of its
-       positive cosines with all kept offsets, its own included. Shorten it to at most τ / √k.
+    2. Clip. Take each update's offset from the previous aggregate (at first, from the geometric
+       median). Its crowd k is the sum of its positive cosines with all kept offsets, its own
+       included. Shorten it to at most τ / √k.
     3. Add the mean of the offsets to the previous aggregate.
 
-    τ starts at 1.5 times the median of √k · length, and stays between 0.25 and 1.5 times that. It
-    grows only while most clients exceed it, by 0.2% a round. While the updates largely cancel it
-    is at most their upper quartile, and while they cancel entirely it shrinks by 1% a round.
+    τ is 1.5 times the median of √k · length for as long as the updates agree. Once they do not, it
+    can fall with that median but barely rise. While they largely cancel it is at most their upper
+    quartile, and while they cancel entirely it shrinks by 1% a round, to 0.25 times the median.
 
     However they collude, any f clients together move the result by at most √f · τ / (number kept),
     where plain clipping allows f · τ. If nobody is dropped or clipped, the result is the mean.
@@ -51,12 +54,13 @@ class GuardedScreening(Rule):
         reaches = reach(points, points.count // 2 + 1)
         kept = reaches <= max(_SCREEN * _median(reaches), _DRIFT * state.memory.get("reach", 0))
         first = state.center is None
-        center = points.mean(tightest_majority(points)) if first else points.center
+        center = (
+            weiszfeld(points, _FIRST_ITERATIONS, _median(reaches) / 100) if first else points.center
+        )
         gram = points.gram_around(center)
         lengths = np.sqrt(np.maximum(gram.diagonal(), 0))
         crowded = lengths * np.sqrt(_crowds(gram, lengths, kept))
-        independent = _median(lengths) / math.sqrt(points.count)
-        agreement = math.sqrt(points.gram[-1, -1]) / independent if independent else math.inf
+        agreement = math.inf if first else _agreement(points, lengths)
         radius = _radius(crowded, state.memory.get("radius", 0), agreement)
         factors = clipping_factors(crowded, radius)
         return Decision(
@@ -65,7 +69,8 @@ class GuardedScreening(Rule):
             factors < 1,
             why_dropped="far from the majority",
             why_clipped="a longer pull than most, alone or in a crowd",
-            memory={"radius": radius, "reach": float(reaches[kept].max())},
+            # Offsets from a centre fitted to these very points run short, so theirs is not kept.
+            memory={"radius": 0.0 if first else radius, "reach": float(reaches[kept].max())},
         )
 
 
@@ -79,10 +84,21 @@ def _crowds(gram: Floats, lengths: Floats, kept: Mask) -> Floats:
     return np.maximum(np.maximum(gram / scales / scales[:, None], 0) @ kept, 1)
 
 
+def _agreement(points: Points, lengths: Floats) -> float:
+    """The previous aggregate's length, as a share of what independent updates would give.
+
+    Liars can lengthen it by themselves, so it is no accord unless most updates point along it.
+    """
+    along, squared = points.gram[-1, :-1], points.gram[-1, -1]
+    independent = _median(lengths) / math.sqrt(points.count)
+    agreement = math.sqrt(squared) / independent if independent else math.inf
+    return agreement if -_median(-along) > squared / 2 else min(agreement, _ACCORD)
+
+
 def _radius(crowded: Floats, before: float, agreement: float) -> float:
     typical = _median(crowded)
-    if not before:
-        return _MOST_RADIUS * typical
+    if not before or agreement > _ACCORD:
+        before = _MOST_RADIUS * typical
     radius = before * _GROWTH if typical > before else before
     # Liars who stay within the radius can cancel the honest clients' sum, and so stop training.
     if agreement < _CONFLICT:

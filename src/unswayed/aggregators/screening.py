@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unswayed.aggregators.points import Floats, Mask, Points
+from unswayed.aggregators.points import Floats, Points
 from unswayed.aggregators.rule import Decision, Rule, State, check_radius, nobody
 
 
@@ -14,12 +14,6 @@ def reach(points: Points, neighbors: int) -> Floats:
     if neighbors > points.count:
         return np.full(points.count, np.inf)
     return np.sqrt(np.partition(points.squared_distances, neighbors - 1, axis=1)[:, neighbors - 1])
-
-
-def tightest_majority(points: Points) -> Mask:
-    """The points in the least ball around one of them that holds more than half."""
-    needed = reach(points, points.count // 2 + 1)
-    return np.sqrt(points.squared_distances[needed.argmin()]) <= needed.min()
 
 
 @dataclass(frozen=True)

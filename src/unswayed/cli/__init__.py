@@ -1,5 +1,6 @@
 """The `unswayed` command. Nothing heavy is imported until a command runs."""
 
+import os
 import sys
 
 from unswayed.core.errors import UnswayedError
@@ -10,6 +11,7 @@ def main() -> None:
 
     # So that package.module:name finds the user's own files, as `python -m` would.
     sys.path.append("")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         app(prog_name="unswayed")
     except UnswayedError as error:

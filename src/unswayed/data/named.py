@@ -9,7 +9,7 @@ import torch
 
 from unswayed.core.errors import UnswayedError
 from unswayed.data.binary import cifar_batches, idx_images, read_cifar, read_idx
-from unswayed.data.raw import Raw, as_texts
+from unswayed.data.raw import Raw, as_texts, default_test_rows
 
 _IDX_FILES = (
     "train-images-idx3-ubyte.gz",
@@ -61,7 +61,8 @@ def digits() -> Raw:
     from sklearn.datasets import load_digits
 
     data = load_digits()
-    return Raw(torch.from_numpy(data.images / 16).float()[:, None], as_texts(data.target))
+    images, labels = torch.from_numpy(data.images / 16).float()[:, None], as_texts(data.target)
+    return Raw(images, labels, default_test_rows(labels))
 
 
 def mnist() -> Raw:

@@ -21,7 +21,12 @@ log = logging.getLogger("unswayed.site")
 _RETRY_SECONDS = 0.25
 _LARGEST_SETUP = 1 << 26
 _REFUSALS = ("PERMISSION_DENIED", "ALREADY_EXISTS", "INVALID_ARGUMENT")
-_UNTRUSTED = ("CERTIFICATE_VERIFY_FAILED", "Hostname Verification", "Peer name")
+_UNTRUSTED = (
+    "CERTIFICATE_VERIFY_FAILED",
+    "certificate signature",
+    "Hostname Verification",
+    "Peer name",
+)
 
 
 class Participant(Protocol):

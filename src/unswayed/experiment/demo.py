@@ -10,7 +10,11 @@ DEMO: dict[str, Any] = {
     "byzantine": 2,
     "poison": "ipm(scale=10)",
     "epsilon": 0.15,
-    "beta": 3,
+    "train_epsilon": 0.18,
+    "beta": 1.5,
+    "steps": 5,
+    "lr": 0.5,
+    "schedule": "linear",
     "rounds": 600,
     "sweep": {
         "defence": [

@@ -105,8 +105,8 @@ def make_poison(text: str) -> Poison:
 def make_objective(
     settings: groups.Objective, threat: Threat | None, precision: Precision
 ) -> Objective:
-    names = ("beta", "steps", "step_size", "final_step_size", "start", "label_smoothing")
-    options = {name: getattr(settings, name) for name in names}
+    names = ("beta", "steps", "step_size", "final_step_size", "label_smoothing")
+    options = {name: getattr(settings, name) for name in names} | {"start": settings.search_start}
     name = settings.objective or ("standard" if threat is None else "trades")
     objective = _build("objective", name, OBJECTIVES, threat=threat, precision=precision, **options)
     return AWP(objective, settings.awp) if settings.awp else objective

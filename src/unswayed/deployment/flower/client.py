@@ -48,7 +48,7 @@ def train_step(
     saved = context.state.array_records.get(_STATE)
     if saved is not None:
         client.messages.copy_(saved.to_torch_state_dict()["messages"])
-    loss = client.step(int(config["server-round"]), first=saved is None)  # type: ignore[arg-type,unused-ignore]
+    loss = client.step(int(config["server-round"]) - 1, first=saved is None)  # type: ignore[arg-type,unused-ignore]
     context.state[_STATE] = ArrayRecord({"messages": client.messages})
     own = client.messages[0]
     with torch.no_grad():

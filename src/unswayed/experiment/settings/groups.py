@@ -73,7 +73,7 @@ class Objective:
     steps: int = setting(10, "Steps of the search in training.", ge=0)
     step_size: float | None = setting(None, "Its step size; by default 2.5 radii in all.", gt=0)
     final_step_size: float | None = setting(None, "Shrink the step size to this.", gt=0)
-    start: Literal["near", "uniform"] | None = setting(None, "Where the search starts.")
+    search_start: Literal["near", "uniform"] | None = setting(None, "Where the search starts.")
     train_epsilon: float | None = setting(None, "Train at this radius instead of epsilon.", ge=0)
     label_smoothing: float = setting(0.0, "Label smoothing.", ge=0, lt=1)
     awp: float = setting(0.0, "Adversarial weight perturbation; 0.005 is usual.", ge=0, lt=1)
