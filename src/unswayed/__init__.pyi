@@ -72,3 +72,4 @@ from .poisons import Sleeper as Sleeper
 from .poisons import SlowIPM as SlowIPM
 from .poisons import Squeeze as Squeeze
 from .poisons import StripRobustness as StripRobustness
+from .data.schema import ReadOptions as ReadOptions

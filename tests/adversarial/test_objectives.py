@@ -194,3 +194,14 @@ def test_scaled_threats_keep_frozen_features_still(kind):
     order = torch.inf if kind is us.Linf else 2
     sizes = (moved[:, ::2] / torch.tensor([10, 1])).norm(p=order, dim=1)
     torch.testing.assert_close(sizes, torch.full((50,), 0.5))
+
+
+@each_objective
+@pytest.mark.parametrize("mixed", [True, False])
+def test_every_weight_gets_a_gradient_in_the_users_own_low_precision(objective, mixed):
+    model, (x, y) = conv_net(), batch()
+    model, x = (model, x) if mixed else (model.bfloat16(), x.bfloat16())
+    with torch.autocast("cpu", enabled=mixed):
+        loss = objective(model, x, y)
+    loss.backward()
+    assert all(layer.weight.grad.abs().sum() > 0 for layer in (model.first, model.head))

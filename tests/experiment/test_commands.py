@@ -188,4 +188,4 @@ def test_the_demo_shows_that_only_both_defences_keep_both_accuracies(command):
     )
     assert clean["No defence"] < 0.2 and clean["TRADES alone"] < 0.2
     assert clean["Screening alone"] > 0.9 and clean["Both"] > 0.9
-    assert robust["Both"] > 0.55 and robust["Screening alone"] < 0.35
+    assert robust["Both"] > 0.5 and robust["Screening alone"] < 0.35

@@ -1,5 +1,6 @@
 """A model as a search sees it: fixed weights, evaluation mode, and input gradients only."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 from unswayed.core.devices import Precision
 from unswayed.core.fastpath import FastLayers, FastModel
 from unswayed.core.modules import has_layer, in_mode, without_ddp
+
+_VALUES_PER_THREAD, _LEAST_PER_THREAD = 51_200, 16
 
 
 class _Fold(NamedTuple):
@@ -59,6 +62,22 @@ class _FoldFinder(TorchFunctionMode):
         return found
 
 
+class _GreyConvolution(torch.autograd.Function):
+    """For one input channel, a product and a fold give the gradient faster than the CPU kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
+        ctx.weight, ctx.sides, ctx.geometry = weight, input.shape[2:], geometry
+        return torch.conv2d(input, weight, bias, *geometry)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        stride, padding, dilation = ctx.geometry
+        patches = ctx.weight.flatten(1).T.contiguous().to(gradient.dtype) @ gradient.flatten(2)
+        image = F.fold(patches, ctx.sides, ctx.weight.shape[2:], dilation, padding, stride)
+        return image, *[None] * 5
+
+
 class _FrozenLayers(FastLayers):
     """Prepares each weight once for all the steps of a search, and skips folded BatchNorms."""
 
@@ -94,6 +113,13 @@ class _FrozenLayers(FastLayers):
         self.normalised[id(output)] = output
         return output
 
+    def conv2d(self, *arguments: Any, **named: Any) -> Tensor:
+        input, weight, *rest = arguments
+        grey = input.is_cpu and input.ndim == 4 and input.shape[1] == 1 and not weight.requires_grad
+        if grey and len(rest) == 5 and not isinstance(rest[2], str):
+            return _GreyConvolution.apply(input, weight, *rest[:4])
+        return torch.conv2d(*arguments, **named)
+
     def batch_norm(self, input: Tensor, *rest: Any, **named: Any) -> Tensor:
         if self.normalised.pop(id(input), None) is not None:
             return input
@@ -113,6 +139,13 @@ class FrozenModel(FastModel):
                 model(sample[:2])
         with torch.no_grad():
             self.layers = _FrozenLayers(self.low_precision, finder.folds())
+
+    def chunks(self, x: Tensor) -> int:
+        """Into how many parts to split a batch, so that a CPU's activations stay in its cache."""
+        if not (self.convolutional and x.is_cpu):
+            return 1
+        each_thread = max(_VALUES_PER_THREAD // x[0].numel(), _LEAST_PER_THREAD)
+        return math.ceil(len(x) / (each_thread * torch.get_num_threads()))
 
     def gradient(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """The logits at x, and the gradient in x of a loss whose gradient in them is `slope`."""

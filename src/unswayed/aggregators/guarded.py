@@ -15,13 +15,13 @@ _SCREEN = 4.0
 # A dropped honest client is forgotten, drifts further and stays out. So one that drifts away
 # gradually is clipped instead.
 _DRIFT = 2.0
+_FIRST_ITERATIONS = 6
 _LEAST_RADIUS, _MOST_RADIUS = 0.25, 1.5
 # Poison makes gradients grow. A radius that followed them would admit more poison.
 _GROWTH = 1.0005
-# Levels of `_agreement`.
-_ACCORD, _CONFLICT, _STALEMATE = 1.0, 0.5, 0.05
-_STALEMATE_SHRINK = 0.99
-_FIRST_ITERATIONS = 6
+# The aggregate's length, as a share of what independent updates would give.
+_ACCORD, _CONFLICT, _DRIVEN, _STALEMATE = 1.5, 0.5, 0.35, 0.05
+_DRIVEN_SHRINK, _STALEMATE_SHRINK = 0.98, 0.99
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class GuardedScreening(Rule):
        included. Shorten it to at most τ / √k.
     3. Add the mean of the offsets to the previous aggregate.
 
-    τ is 1.5 times the median of √k · length for as long as the updates agree. Once they do not, it
-    can fall with that median but barely rise. While they largely cancel it is at most their upper
-    quartile, and while they cancel entirely it shrinks by 1% a round, to 0.25 times the median.
+    τ stays between 0.25 and 1.5 times the median of √k · length. It is at the top while most
+    updates point one way, and otherwise barely rises. It falls while the updates cancel, and while
+    a minority drives the aggregate.
 
     However they collude, any f clients together move the result by at most √f · τ / (number kept),
     where plain clipping allows f · τ. If nobody is dropped or clipped, the result is the mean.
@@ -60,11 +60,14 @@ class GuardedScreening(Rule):
         gram = points.gram_around(center)
         lengths = np.sqrt(np.maximum(gram.diagonal(), 0))
         crowded = lengths * np.sqrt(_crowds(gram, lengths, kept))
-        agreement = math.inf if first else _agreement(points, lengths)
-        radius = _radius(crowded, state.memory.get("radius", 0), agreement)
+        mean, typical = points.mean(kept), _median(crowded)
+        radius = _bounded(state.memory.get("radius") or math.inf, typical)
+        if not first and typical:
+            trial = clipped_step(center, mean, clipping_factors(crowded, radius))
+            radius = _bounded(_adjusted(radius, points, trial, lengths, crowded), typical)
         factors = clipping_factors(crowded, radius)
         return Decision(
-            points.located(clipped_step(center, points.mean(kept), factors)),
+            points.located(clipped_step(center, mean, factors)),
             kept,
             factors < 1,
             why_dropped="far from the majority",
@@ -84,25 +87,28 @@ def _crowds(gram: Floats, lengths: Floats, kept: Mask) -> Floats:
     return np.maximum(np.maximum(gram / scales / scales[:, None], 0) @ kept, 1)
 
 
-def _agreement(points: Points, lengths: Floats) -> float:
-    """The previous aggregate's length, as a share of what independent updates would give.
-
-    Liars can lengthen it by themselves, so it is no accord unless most updates point along it.
-    """
-    along, squared = points.gram[-1, :-1], points.gram[-1, -1]
-    independent = _median(lengths) / math.sqrt(points.count)
-    agreement = math.sqrt(squared) / independent if independent else math.inf
-    return agreement if -_median(-along) > squared / 2 else min(agreement, _ACCORD)
-
-
-def _radius(crowded: Floats, before: float, agreement: float) -> float:
-    typical = _median(crowded)
-    if not before or agreement > _ACCORD:
-        before = _MOST_RADIUS * typical
-    radius = before * _GROWTH if typical > before else before
-    # Liars who stay within the radius can cancel the honest clients' sum, and so stop training.
-    if agreement < _CONFLICT:
-        radius = min(radius, float(np.sort(crowded)[3 * len(crowded) // 4]))
-    if agreement < _STALEMATE:
-        radius *= _STALEMATE_SHRINK
+def _bounded(radius: float, typical: float) -> float:
     return min(max(radius, _LEAST_RADIUS * typical), _MOST_RADIUS * typical)
+
+
+def _adjusted(
+    radius: float, points: Points, trial: Floats, lengths: Floats, crowded: Floats
+) -> float:
+    """A new radius, judged by the aggregate `trial` that the old one would give."""
+    along = points.gram @ trial
+    squared = max(float(along @ trial), 0)
+    size = math.sqrt(squared * points.count) / _median(lengths)
+    # How far along the aggregate most updates reach. Liars alone can lengthen it, but not this.
+    backing = -_median(-along[:-1]) / squared if squared else 0
+    if size * min(backing, 1) > _ACCORD:
+        return math.inf
+    if _median(crowded) > radius:
+        radius *= _GROWTH
+    if size > _DRIVEN and backing < 0.5:
+        radius *= _DRIVEN_SHRINK
+    # Liars who stay within the radius can cancel the honest clients' sum, and so stop training.
+    if size < _CONFLICT:
+        radius = min(radius, float(np.sort(crowded)[3 * len(crowded) // 4]))
+    if size < _STALEMATE:
+        radius *= _STALEMATE_SHRINK
+    return radius

@@ -49,7 +49,11 @@ class FastLayers(TorchFunctionMode):
             input = input.to(memory_format=torch.channels_last)
         # bfloat16 would round a small perturbation away, so the image enters in float32.
         exact = input.shape[-3] <= _IMAGE_CHANNELS
-        return self._apply(torch.conv2d, exact, input, weight, bias, *rest, **named)
+        output = self._apply(self.conv2d, exact, input, weight, bias, *rest, **named)
+        return output.bfloat16() if self.low_precision else output
+
+    def conv2d(self, *arguments: Any, **named: Any) -> Tensor:
+        return torch.conv2d(*arguments, **named)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         # A few logits in bfloat16 can round to exactly the clean ones, leaving no gradient.
@@ -88,6 +92,8 @@ class FastModel:
     def __init__(self, model: nn.Module, precision: Precision = "auto") -> None:
         self.model = model
         self.convolutional = has_layer(model, nn.Conv2d)
+        dtype = next((weight.dtype for weight in model.parameters()), None)
+        self.narrow = dtype if dtype in (torch.float16, torch.bfloat16) else None
         self.low_precision = self._wants_bfloat16(precision)
         compiled = hasattr(without_ddp(model), "_orig_mod")
         rerouted = (self.convolutional or self.low_precision) and not compiled
@@ -98,7 +104,7 @@ class FastModel:
         batched = torch._C._functorch.is_functorch_wrapped_tensor(x)
         autocast = torch.autocast(x.device.type, torch.bfloat16) if self.low_precision else None
         with autocast or nullcontext(), (None if batched else self.layers) or nullcontext():
-            output = self.model(x)
+            output = self.model(x.to(self.narrow) if self.narrow and x.is_floating_point() else x)
         return as_logits(output)
 
     def _wants_bfloat16(self, precision: Precision) -> bool:

@@ -86,7 +86,8 @@ def _shards(settings: SimulateSettings, data: Data) -> tuple[dict[str, Examples]
         liars = int(asked) if asked >= 1 else round(len(sites) * asked / (1 - asked))
         require(
             settings.clients in (None, len(sites) + liars),
-            f"The data has {len(sites)} sites, and {liars} liars join them. Drop --clients.",
+            f"The data has {len(sites)} sites, and {liars} liars join them. "
+            "Drop --clients, or deal the rows out anew with --partition iid.",
         )
         return sites, liars
     clients = settings.clients or _DEFAULT_CLIENTS

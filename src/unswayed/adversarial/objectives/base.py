@@ -91,14 +91,18 @@ class AdversarialObjective(ABC):
     def search(self, model: nn.Module, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
         # Lightning and others validate under inference mode, where no gradient can be taken.
         with torch.inference_mode(False), torch.no_grad():
-            clean, start = x.detach().clone(), start.clone()
-            with frozen(model, clean, self.precision) as fixed:
-                slope = away_from(self._target(fixed, clean, as_labels(y)))
-                # bfloat16 rounds by more than a near start moves, which would make the first step
-                # random and the search weaker. A longer look the same way gives its direction.
-                drowned = fixed.low_precision and self.start == "near"
-                probe = clean.lerp(start, _NEAR_MAGNIFICATION) if drowned else None
-                return ascend(fixed, self.threat, clean, start, slope, self.step_sizes(), probe)
+            tensors = x.detach().to(start.dtype, copy=True), as_labels(y), start.clone()
+            with frozen(model, x.detach().clone(), self.precision) as fixed:
+                chunks = zip(*(t.tensor_split(fixed.chunks(x)) for t in tensors), strict=True)
+                return torch.cat([self._search_chunk(fixed, *chunk) for chunk in chunks])
+
+    def _search_chunk(self, model: FrozenModel, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
+        # bfloat16 rounds by more than a near start moves, which would make the first step random
+        # and the search weaker. A longer look the same way gives its direction.
+        drowned = model.low_precision and self.start == "near"
+        probe = x + _NEAR_MAGNIFICATION * (start - x) if drowned else None
+        slope = away_from(self._target(model, x, y))
+        return ascend(model, self.threat, x, start, slope, self.step_sizes(), probe)
 
     @abstractmethod
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, perturbed: Tensor) -> Tensor:
