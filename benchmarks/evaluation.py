@@ -30,6 +30,7 @@ parser.add_argument("--norm", choices=THREATS, default="linf")
 parser.add_argument("--epsilon", type=float, default=0.3)
 parser.add_argument("--examples", type=int, default=500)
 parser.add_argument("--rounded", action="store_true", help=Rounded.__doc__)
+parser.add_argument("--channels-last", action="store_true", help="convert the model first")
 arguments = parser.parse_args()
 
 x, y = us.load_data(arguments.data).test.first(arguments.examples).tensors()
@@ -38,6 +39,8 @@ if arguments.model.is_dir():
 else:
     model = us.make_model("small-cnn", x.shape[1:], 10)
     load_weights(model, arguments.model)
+if arguments.channels_last:
+    model = model.to(memory_format=torch.channels_last)
 model = (nn.Sequential(Rounded(), model) if arguments.rounded else model).eval()
 
 began = time.process_time()

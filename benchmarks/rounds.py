@@ -43,6 +43,8 @@ for model, attack, poison, repeats in [
 ]:
     rule = us.NearestNeighborMixing(us.TrimmedMean(3), 3)
     network = getattr(byzfl.fed_framework.models, model)()
-    federation = us.Federation(network, shards, aggregator=rule, byzantine=3, poison=poison, lr=0.01)
+    federation = us.Federation(
+        network, shards, aggregator=rule, byzantine=3, poison=poison, lr=0.01
+    )
     times = take_turns({"ByzFL": peer_round(model, attack), "ours": federation.step}, repeats)
     print_row(f"{model}, {attack}", times, "ByzFL")

@@ -20,7 +20,7 @@ def sample_photos(folder):
     for name in ("china", "flower"):
         (folder / name).mkdir(parents=True, exist_ok=True)
         photo = Image.fromarray(load_sample_image(f"{name}.jpg"))
-        for number in range(60):
+        for number in range(40):
             left, top, side = (
                 chance.randrange(400),
                 chance.randrange(200),

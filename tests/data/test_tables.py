@@ -74,6 +74,8 @@ VARIANTS = {
         [["Export", *[""] * 5], [""] * 6, *COMMAS],
         {"delimiter": ";", "end": "\r\n", "start": "\ufeff"},
     ),
+    "a line of spaces, and mixed line ends": ([*ROWS[:5], ["  \r"], *ROWS[5:]], {}),
+    "a category in capitals": (changed("ward", lambda v, i: v.upper() if i % 2 else v), {}),
     "sep line": (COMMAS, {"delimiter": ";", "start": "sep=;\n"}),
     "quoted decimal commas": ([[f'"{cell}"' for cell in row] for row in COMMAS], {}),
     "spaces": (ROWS, {"delimiter": ", "}),
@@ -89,6 +91,11 @@ VARIANTS = {
 def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, clean, name):
     rows, options = VARIANTS[name]
     assert_same(read(write_table(tmp_path / "it's [1].csv", rows, **options)), clean)
+
+
+def test_a_row_of_totals_sets_no_range(tmp_path, clean):
+    data = read(write_table(tmp_path / "t.csv", [*ROWS, ["Total", "1e5", "1e9", "999", "", ""]]))
+    assert data.schema.columns == clean.schema.columns and data.schema.std == clean.schema.std
 
 
 def test_parquet_reads_as_the_clean_file(tmp_path, clean):
@@ -112,7 +119,7 @@ def test_parquet_reads_as_the_clean_file(tmp_path, clean):
         (changed("dose", lambda v, i: f"{i} mg"), "--ignore"),
         (changed("outcome", lambda v, i: v.upper() if i == 9 else v), "differ only in case"),
         (changed("outcome", lambda v, i: f"{i}.5"), "Check which column is the label"),
-        (changed("dose", lambda v, i: "1,2" if i == 9 else v), "Line: 11"),
+        (changed("dose", lambda v, i: "1,2" if i == 9 else v), "Row #11"),
         ([["site", "age", "age", "dose", "ward", "outcome"], *ROWS[1:]], "more than one column"),
         (
             [["site", "age", "income", "dose", "ward", "outcomes"], *ROWS[1:]],

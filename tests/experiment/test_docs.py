@@ -33,7 +33,9 @@ def readers_files(command, digits_run):
     for number in range(20):
         folder = Path("photos", "ab"[number % 2])
         folder.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (20 + number, 30), (200 * (number % 2), number, 9)).save(folder / f"{number}.jpg")
+        Image.new("RGB", (20 + number, 30), (200 * (number % 2), number, 9)).save(
+            folder / f"{number}.jpg"
+        )
     x, y = us.load_data("digits").train.tensors()
     solved = np.linalg.lstsq(x.flatten(1).numpy(), np.eye(10)[y], rcond=0.01)[0]
     torch.save({"1.weight": torch.tensor(solved.T), "1.bias": torch.zeros(10)}, "weights.pt")
@@ -67,7 +69,10 @@ def test_flags_in_commands_that_do_not_run_here_exist():
     for command, line in re.findall(r"unswayed (\w+) (.*)", "".join(p.read_text() for p in PAGES)):
         if command in COMMANDS:
             known = {flag(field.name) for field in dataclasses.fields(COMMANDS[command][0])}
-            assert set(re.findall(r"--[\w-]+", line.split("`")[0])) <= known | {"--recipe", "--json"}
+            assert set(re.findall(r"--[\w-]+", line.split("`")[0])) <= known | {
+                "--recipe",
+                "--json",
+            }
 
 
 def test_every_public_name_is_documented():

@@ -58,7 +58,7 @@ class Data:
             "or give a folder with one table for each site.",
         )
         assert self.sites is not None
-        blank = np.flatnonzero(self.sites == "")
+        blank = np.flatnonzero((self.sites == "") & (self.everything.y >= 0).numpy())
         require(not len(blank), f"Data row {blank[:1].sum() + 1} names no site. Fill it in.")
         shards = {
             site: self._labeled(torch.from_numpy(self.sites == site) & ~self.is_test)
@@ -94,9 +94,10 @@ def load_data(
         f"It knows {list(known.classes[:20])}. Rename or remove them.",
     )
     y = numbered(labels, known.classes)
+    require(schema or ((y >= 0) & ~is_test).any(), f"{source} has no labelled training examples.")
     everything = Examples(raw.rows, y, pixels=sample.dtype == torch.uint8)
     if schema is None:
-        known = known.measured(everything.subset((~is_test).nonzero()[:, 0]))
+        known = known.measured(everything.subset((~is_test & (y >= 0)).nonzero()[:, 0]))
     return Data(everything, is_test, raw.is_test is not None, known, raw.sites, raw.names)
 
 

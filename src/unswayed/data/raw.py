@@ -69,7 +69,7 @@ def numbered(texts: Texts, names: Sequence[str]) -> Tensor:
 def default_test_rows(labels: Texts) -> Tensor:
     """A fifth of each class, for a source with no test set of its own."""
     y = numbered(labels, natural_order(labels))
-    return hold_out(y, TEST_SHARE, "test") & (y >= 0)
+    return (y >= 0).masked_scatter(y >= 0, hold_out(y[y >= 0], TEST_SHARE, "test"))
 
 
 def marks(train: int, test: int) -> Tensor | None:

@@ -11,12 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 
 from unswayed.core.errors import UnswayedError, require
 from unswayed.core.names import unknown_name
 
 _DELIMITERS = (",", ";", "\t", "|")
 _HEADER_WITHIN = 50
+_BLOCK_BYTES = 1 << 22
 _BLANKS = " \t\r\n\u00a0\u202f\ufeff"
 
 
@@ -66,47 +71,68 @@ def load_cells(files: Sequence[Path], landmarks: Collection[str]) -> Iterator[Ce
     with tempfile.TemporaryDirectory() as spill:
         settings = {"memory_limit": "1GB", "temp_directory": spill}
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": False}) as database:
-            names: list[str] = []
-            delimiter = None
+            cells = Cells(database, files, [], None)
             for number, file in enumerate(files):
                 try:
-                    header, delimiter = _stage(database, file, landmarks)
-                    names = names or [name for name in header if name]
-                    _append(database, number, file, header, names)
-                except duckdb.Error as error:
-                    cause = " ".join(str(error).split("Possible ")[0].split()[:60])
+                    _append(cells, number, landmarks)
+                except pa.ArrowException as error:
                     raise UnswayedError(
-                        f"Cannot read {file}: {cause} Save it as UTF-8, with one cell for each "
-                        "column in every row."
+                        f"Cannot read {file}: {str(error)[:300]}. Save it as UTF-8, with one cell "
+                        "for each column in every row."
                     ) from error
-            cells = Cells(database, files, names, delimiter)
             require(cells.one("SELECT count(*) FROM cells")[0], f"{files[0]} has no rows.")
             yield cells
 
 
-def _stage(
-    database: duckdb.DuckDBPyConnection, file: Path, landmarks: Collection[str]
-) -> tuple[list[str], str | None]:
-    """Make the view `staged(line, s0, s1, …)`. Return its header and delimiter."""
-    pattern = re.sub(r"([*?\[])", r"[\1]", str(file))  # DuckDB expands wildcards in paths.
+def _append(cells: Cells, number: int, landmarks: Collection[str]) -> None:
+    """Add a file's rows. Empty rows go, and so do unnamed columns, such as pandas's index."""
+    file = cells.files[number]
     if file.suffix.lower() == ".parquet":
-        relation = database.read_parquet(pattern)
-        header, line, delimiter = relation.columns, 0, None
+        parquet = pyarrow.parquet.ParquetFile(file)
+        header, line, batches = parquet.schema_arrow.names, 0, parquet.iter_batches()
+        header = [re.sub(r"^__index_level_\d+__$", "", name) for name in header]
     else:
-        header, line, delimiter = _find_header(file, landmarks)
-        relation = database.read_csv(
-            pattern,
-            header=False,
-            auto_detect=False,
-            skiprows=line,
-            delimiter=delimiter,
-            quotechar='"',
-            escapechar='"',
-            columns={f"s{position}": "VARCHAR" for position in range(len(header))},
+        header, line, cells.delimiter = _find_header(file, landmarks)
+        batches = _text_batches(file, len(header), line, cells.delimiter)
+    header = [name.strip(_BLANKS) for name in header]
+    own = [name for name in header if name]
+    cells.names = cells.names or own
+    twice = sorted({name for name in own if own.count(name) > 1})
+    require(not twice, f"{file} has more than one column named {twice}. Rename them.")
+    odd = sorted(set(own) ^ set(cells.names))
+    require(not odd, f"{file} differs from the other files in the columns {odd}.")
+
+    columns = [f"c{position}" for position in range(len(own))]
+    declared = ", ".join(f"{column} VARCHAR" for column in columns)
+    cells.connection.execute(
+        f"CREATE TABLE IF NOT EXISTS cells (file INT, line BIGINT, {declared})"
+    )
+    trimmed = ", ".join(f"nullif(trim({c}::VARCHAR, '{_BLANKS}'), '') AS {c}" for c in columns)
+    for batch in batches:
+        staged = batch.select([header.index(name) for name in cells.names]).rename_columns(columns)
+        lines = pa.array(np.arange(line, line := line + len(batch)) + 1)
+        cells.connection.register("staged", pa.table(staged.append_column("line", lines)))
+        cells.connection.execute(
+            f"INSERT INTO cells FROM (SELECT {number}, line, {trimmed} FROM staged) "
+            f"WHERE coalesce({', '.join(columns)}) IS NOT NULL"
         )
-    cells = (f"#{position + 1}::VARCHAR AS s{position}" for position in range(len(header)))
-    relation.select(f"row_number() OVER () + {line} AS line, {', '.join(cells)}").to_view("staged")
-    return [name.strip(_BLANKS) for name in header], delimiter
+
+
+def _text_batches(file: Path, width: int, skip: int, delimiter: str) -> Iterator[pa.RecordBatch]:
+    def skip_if_blank(row: Any) -> str:
+        return "error" if row.text.strip(_BLANKS + delimiter) else "skip"
+
+    names = [str(position) for position in range(width)]
+    return pyarrow.csv.open_csv(
+        file,
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=_BLOCK_BYTES, skip_rows=skip, column_names=names
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
 
 
 def _find_header(file: Path, landmarks: Collection[str]) -> tuple[list[str], int, str]:
@@ -114,12 +140,12 @@ def _find_header(file: Path, landmarks: Collection[str]) -> tuple[list[str], int
     wanted = {name.casefold() for name in landmarks}
     try:
         with file.open(encoding="utf-8-sig", newline="") as text:
-            lines = list(itertools.islice(text, _HEADER_WITHIN))
+            lines = list(itertools.islice(text, 2 * _HEADER_WITHIN))
         rows = [
             (row, reader.line_num, delimiter)
             for delimiter in _DELIMITERS
             for reader in [csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
-            for row in reader
+            for row in itertools.islice(reader, _HEADER_WITHIN)
         ]
     except (UnicodeDecodeError, csv.Error) as error:
         raise UnswayedError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
@@ -135,28 +161,5 @@ def _find_header(file: Path, landmarks: Collection[str]) -> tuple[list[str], int
         if landmarks:
             raise unknown_name(f"column of {file.name}", next(iter(landmarks)), columns)
         raise UnswayedError(f"Name the label column with --label. {file.name} has: {columns}.")
+    require(any(map(str.strip, lines[best[1] :])), f"{file} has no rows under its header.")
     return best
-
-
-def _append(
-    database: duckdb.DuckDBPyConnection,
-    number: int,
-    file: Path,
-    header: list[str],
-    names: list[str],
-) -> None:
-    """Add the staged rows. Empty rows go, and so do unnamed columns, such as pandas's index."""
-    own = [name for name in header if name]
-    twice = sorted({name for name in own if own.count(name) > 1})
-    require(not twice, f"{file} has more than one column named {twice}. Rename them.")
-    require(
-        set(own) == set(names),
-        f"{file} differs from the other files in the columns {sorted(set(own) ^ set(names))}.",
-    )
-    cells = [
-        f"nullif(trim(s{header.index(name)}, '{_BLANKS}'), '') AS c{position}"
-        for position, name in enumerate(names)
-    ]
-    filled = " OR ".join(f"c{position} IS NOT NULL" for position in range(len(names)))
-    rows = f"FROM (SELECT {number} AS file, line, {', '.join(cells)} FROM staged) WHERE {filled}"
-    database.execute(f"{'INSERT INTO cells' if number else 'CREATE TABLE cells AS'} {rows}")

@@ -41,6 +41,8 @@ def read_table(
         if schema is None:
             assert labels is not None
             held = default_test_rows(labels) if is_test is None else is_test
+            # A row without a label may be one of totals or units, and must not set any range.
+            held = held | torch.from_numpy(labels == "")
             columns, decimal = _learn_columns(cells, options, label or "", held)
         else:
             columns = schema.columns
@@ -103,7 +105,9 @@ def _categorical_column(cells: Cells, column: str, name: str, declared: bool) ->
         f"rows: too many for categories (the limit is {MOST_CATEGORIES}). If it is an identifier, "
         "a date or free text, list it under --ignore. If it holds numbers, remove their units.",
     )
-    query = f"SELECT DISTINCT {_text(column)} FROM train WHERE {column} IS NOT NULL ORDER BY 1"
+    query = (
+        f"SELECT DISTINCT lower({_text(column)}) FROM train WHERE {column} IS NOT NULL ORDER BY 1"
+    )
     return Column(name, tuple(text for (text,) in cells.connection.sql(query).fetchall()))
 
 
@@ -111,7 +115,7 @@ def _encode(cells: Cells, columns: Sequence[Column], decimal: str) -> Iterator[T
     """A missing or unseen category has none of its 0/1 features set."""
     sources = [cells.column(column.name) for column in columns]
     values = [
-        number(source, decimal) if column.categories is None else _text(source)
+        number(source, decimal) if column.categories is None else f"lower({_text(source)})"
         for column, source in zip(columns, sources, strict=True)
     ]
     width = sum(len(column.features) for column in columns)
