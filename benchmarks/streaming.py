@@ -1,22 +1,42 @@
-"""Time and peak memory of one epoch on a table, at one size and at ten times that size."""
+"""Time and peak memory of one epoch, at one size and at ten times that size."""
 
 import os
+import struct
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import duckdb
 
-COLUMNS = ", ".join(f"round(random(), 4) AS x{number}" for number in range(20))
-TRAIN = "-m unswayed train --data t.csv --label y --epochs 1 --batch-size 512 --quiet"
+TRAIN = "-m unswayed train --model mlp --epochs 1 --batch-size 512 --quiet"
 
-for rows in (100_000, 1_000_000):
+
+def table(folder, rows):
+    columns = ", ".join(f"round(random(), 4) AS x{number}" for number in range(10))
+    query = f"SELECT *, x0 > x1 AS y FROM (SELECT {columns} FROM range({rows}))"
+    duckdb.sql(query).write_csv(str(folder / "t.csv"))
+    return "--data t.csv --label y"
+
+
+def images(folder, rows):
+    """Of 128 × 128 bytes, so that 200,000 of them take 3.3 GB."""
+    with (folder / "train-images-idx3-ubyte").open("wb") as file:
+        file.write(struct.pack(">4I", 0x803, rows, 128, 128))
+        file.writelines([os.urandom(128 * 128 * 1000)] * (rows // 1000))
+    labels = struct.pack(">2I", 0x801, rows) + b"\0\1" * (rows // 2)
+    (folder / "train-labels-idx1-ubyte").write_bytes(labels)
+    return "--data ."
+
+
+for write, rows in ((table, 50_000), (table, 500_000), (images, 20_000), (images, 200_000)):
     with tempfile.TemporaryDirectory() as folder:
-        table = f"SELECT *, x0 > x1 AS y FROM (SELECT {COLUMNS} FROM range({rows}))"
-        duckdb.sql(table).write_csv(f"{folder}/t.csv")
+        command = f"{TRAIN} {write(Path(folder), rows)}".split()
         began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *TRAIN.split()], cwd=folder)
+        process = subprocess.Popen([sys.executable, *command], cwd=folder)
         _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        print(f"{rows:,} rows: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MB, status {status}")
+        seconds, megabytes = time.perf_counter() - began, usage.ru_maxrss / 1024
+        print(
+            f"{write.__name__}, {rows:,} rows: {seconds:.1f} s, {megabytes:.0f} MB, exit {status}"
+        )

@@ -32,7 +32,8 @@ def sample_photos(folder):
 
 model = sys.argv[1] if len(sys.argv) > 1 else "timm/resnet18.a1_in1k"
 photos = sys.argv[2] if len(sys.argv) > 2 else sample_photos(Path("photos"))
-options = {"image_size": 64, "epsilon": "2/255", "epochs": 4, "batch_size": 16, "steps": 3}
+options = {"image_size": 64, "epsilon": "2/255", "epochs": 10, "batch_size": 8}
+options |= {"lr": 2e-3, "steps": 3, "search_start": "uniform"}
 result = us.run("train", data=photos, model=model, attack="quick", **options)
 print(f"{result['accuracy']:.1%} clean, {result['robust_accuracy']:.1%} under a quick attack")
 

@@ -44,6 +44,7 @@ from .core.objective import Standard as Standard
 from .core.optimizers import Schedule as Schedule
 from .data.loading import load_data as load_data
 from .data.partition import partition as partition
+from .data.schema import ReadOptions as ReadOptions
 from .deployment.ddp import register_robust_hook as register_robust_hook
 from .experiment.running import run as run
 from .experiment.saved import load as load
@@ -72,4 +73,3 @@ from .poisons import Sleeper as Sleeper
 from .poisons import SlowIPM as SlowIPM
 from .poisons import Squeeze as Squeeze
 from .poisons import StripRobustness as StripRobustness
-from .data.schema import ReadOptions as ReadOptions

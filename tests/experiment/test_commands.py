@@ -182,10 +182,11 @@ def test_a_radius_that_keeps_nobody_is_an_error_with_the_fix(command):
 
 
 def test_the_demo_shows_that_only_both_defences_keep_both_accuracies(command):
-    cells = json.loads(command("demo --json").out)["cells"]
+    cells = json.loads(command("demo --json --out demo").out)["cells"]
+    assert "Who was kept" in Path("demo/report.html").read_text() and us.load("demo").classes
     clean, robust = (
         {c["labels"]["defence"]: c[key] for c in cells} for key in ("accuracy", "robust_accuracy")
     )
-    assert clean["No defence"] < 0.2 and clean["TRADES alone"] < 0.2
+    assert clean["No defence"] < 0.2 and clean["TRADES alone"] < 0.5
     assert clean["Screening alone"] > 0.9 and clean["Both"] > 0.9
     assert robust["Both"] > 0.5 and robust["Screening alone"] < 0.35

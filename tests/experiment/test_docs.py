@@ -96,5 +96,5 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples(name, command, monkeypatch):
     # With a built-in model, since tests download nothing.
-    monkeypatch.setattr(sys, "argv", [name, "small-cnn"])
+    monkeypatch.setattr(sys, "argv", [name, "mlp"])
     assert EXAMPLES[name](runpy.run_path(str(ROOT / "examples" / f"{name}.py")))

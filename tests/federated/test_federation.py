@@ -120,6 +120,7 @@ def test_the_ledger_says_who_was_dropped_and_why(digits):
     *honest, liar = federation.run(7).summary()
     assert liar == {"name": "liar 0", "dropped": 7, "clipped": 0, "reasons": {"not finite": 7}}
     assert not any(client["dropped"] for client in honest)
+    assert "<td>liar 0</td><td>7</td><td>0</td>" in federation.ledger._repr_html_()
 
 
 @pytest.mark.parametrize("scheme", ["iid", "dirichlet", "sorted"])

@@ -4,6 +4,7 @@ from scipy.stats import norm
 from torch import nn
 
 import unswayed as us
+from unswayed.experiment.methods import FunctionRule
 from unswayed.poisons import POISONS, Knowledge
 
 
@@ -62,6 +63,7 @@ def test_poisons_that_change_the_objective():
         us.CenteredClipping(20.0),
         us.Krum(3),
         us.CAF(3),
+        FunctionRule(lambda x: us.Screening(60.0)(x).value),
         us.NearestNeighborMixing(us.TrimmedMean(3), 3),
     ],
     ids=lambda rule: type(rule).__name__,

@@ -15,10 +15,13 @@ Mask = NDArray[np.bool_]
 
 
 class Basis:
-    """The real vectors: one row for each client and, last, the previous aggregate (or zero)."""
+    """The real vectors: one row for each client and, last, the previous aggregate (or zero).
+
+    An adaptive poison may put a sample of the columns in `rows`, but never in `whole_rows`.
+    """
 
     def __init__(self, rows: Tensor, center: Tensor | None = None) -> None:
-        self.rows = rows
+        self.rows = self.whole_rows = rows
         self.center = center
 
     @cached_property
@@ -127,7 +130,7 @@ class Points:
 
     def matrix(self) -> Tensor:
         """All coordinates of all points, which must not be changed."""
-        rows = self.basis.rows
+        rows = self.basis.whole_rows
         return rows if self.mix is None else torch.from_numpy(self.mix).to(rows) @ rows
 
     def by_coordinate(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -69,7 +69,7 @@ def demo(
         print(
             "10 clients learn the digits. 2 of them lie, and test images are attacked at L∞ 0.15."
         )
-    _sweep(DEMO, as_json, quiet, out=out, overwrite=overwrite, cell_reports=True)
+    _sweep(DEMO, as_json, quiet, out=out, overwrite=overwrite, showcase=True)
 
 
 @app.command()

@@ -112,7 +112,7 @@ class Site:
 def _require_consent(kind: str, name: str, built_in: Any, allowed: str | None) -> None:
     """The server may choose among built-ins. Any other code runs only if this operator named it."""
     require(
-        name.partition("(")[0] in built_in or name == allowed,
+        (":" not in name and name.partition("(")[0] in built_in) or name == allowed,
         f"The server asks for the {kind} {name!r}, which is not built in. "
         f"If you trust that code, name it yourself with --{kind}.",
     )

@@ -6,6 +6,7 @@ import itertools
 import math
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
@@ -24,11 +25,12 @@ from unswayed.experiment.assembly import make_attack
 from unswayed.experiment.context import SILENT, Context
 from unswayed.experiment.methods import make_poison, make_rule
 from unswayed.experiment.running import execute, settings_for
+from unswayed.experiment.saved import DESCRIPTION, WEIGHTS
 from unswayed.experiment.settings import SimulateSettings, read_recipe, to_toml
 from unswayed.experiment.tabulating import as_csv, tabulate
 
 MOST_CELLS = 100_000
-_FIGURES = ("accuracy", "late_accuracy", "robust_accuracy", "out", "warning")
+_FIGURES = ("accuracy", "late_accuracy", "robust_accuracy", "warning")
 _load_once = functools.lru_cache(maxsize=1)(load_data)
 
 
@@ -92,9 +94,12 @@ def sweep(
     workers: int | None = None,
     overwrite: bool = False,
     context: Context = SILENT,
-    cell_reports: bool = False,
+    showcase: bool = False,
 ) -> folder.Result:
-    """Cells are kept by their settings, so a repeated or widened sweep runs only what is new."""
+    """Cells are kept by their settings, so a repeated or widened sweep runs only what is new.
+
+    With `showcase`, the report holds each cell's own, and the last cell's model is the sweep's.
+    """
     recipe, world = dict(recipe), context.world
     out = out or recipe.get("out")
     recipe.pop("out", None)
@@ -111,12 +116,13 @@ def sweep(
         1 if world.size > 1 or torch.cuda.is_available() else torch.get_num_threads()
     )
     context.progress("Cells", len(found) / max(len(mine), 1), f"{len(found)} of {len(mine)}")
-    for number, outcome in _run_all(left, min(workers, len(left)), cell_reports):
+    for number, outcome in _run_all(left, min(workers, len(left)), showcase):
         found[number] = outcome
         context.progress("Cells", len(found) / len(mine), f"{len(found)} of {len(mine)}")
     found = {number: outcome for part in world.gather(found) for number, outcome in part.items()}
     rows = [
         {"labels": cell.labels, **{k: found[n][k] for k in (*_FIGURES, "error") if k in found[n]}}
+        | {"out": cell.settings.out}
         for n, cell in enumerate(cells)
     ]
     failed = any("error" in row for row in rows)
@@ -128,7 +134,11 @@ def sweep(
     tables = tabulate(rows)
     write_file(path / "table.csv", as_csv(tables))
     write_file(path / "table.md", "\n".join(table.markdown() for table in tables))
-    write_sweep_report(path, rows, tables, to_toml(recipe), cell_reports)
+    write_sweep_report(path, rows, tables, to_toml(recipe), showcase)
+    if showcase and not failed:
+        for name in (WEIGHTS, DESCRIPTION, folder.METRICS):
+            write_file(path / name, (Path(rows[-1]["out"]) / name).read_bytes())
+        result |= {k: rows[-1][k] for k in ("accuracy", "robust_accuracy") if k in rows[-1]}
     return folder.write_result(path, result)
 
 
@@ -149,6 +159,7 @@ def _run_cell(settings: Any, report: bool) -> folder.Result:
 
 def _start_worker(threads: int) -> None:
     torch.set_num_threads(threads)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
 
     def leave_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

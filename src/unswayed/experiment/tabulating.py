@@ -90,7 +90,9 @@ def tabulate(cells: Sequence[Mapping[str, Any]]) -> list[Table]:
         values = [seed[figure] for seed in seeds if figure in seed]
         return Score(values, len(seeds) - len(values))
 
-    corner, note = ", ".join(axes), ", in percent (mean ± standard deviation over seeds)"
+    several = len({cell["labels"].get("seed") for cell in cells}) > 1
+    corner = ", ".join(axes)
+    note = ", in percent" + (" (mean ± standard deviation over seeds)" if several else "")
     if not by_poison:
         rows = {
             name: [score(row[""], figure) for figure in figures] for name, row in groups.items()

@@ -1,5 +1,6 @@
 """The record of who was kept, clipped or dropped in each round, and why."""
 
+import html
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -44,6 +45,20 @@ class Ledger:
             {"name": name, "dropped": dropped[i], "clipped": clipped[i], "reasons": dict(reasons)}
             for i, (name, reasons) in enumerate(zip(self.names, self.reasons, strict=True))
         ]
+
+    def _lines(self) -> list[tuple[str, ...]]:
+        rows = [
+            (c["name"], str(c["dropped"]), str(c["clipped"]), "; ".join(c["reasons"]))
+            for c in self.summary()
+        ]
+        return [(f"In {len(self)} rounds", "Dropped", "Clipped", "Why"), *rows]
+
+    def __repr__(self) -> str:
+        return "\n".join("{:<20}{:>8}{:>8}  {}".format(*line) for line in self._lines())
+
+    def _repr_html_(self) -> str:
+        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._lines())
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
     def state_dict(self) -> dict[str, Any]:
         reasons = [dict(counter) for counter in self.reasons]

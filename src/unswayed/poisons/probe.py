@@ -21,7 +21,7 @@ class _SampledBasis(Basis):
     """Exact inner products, and a sample of the coordinates for rules that read coordinates."""
 
     def __init__(self, whole: Basis, direction: Tensor) -> None:
-        self.whole, self.direction, self.center = whole, direction, whole.center
+        self.whole_rows, self.direction, self.center = whole.rows, direction, whole.center
         self.gram = whole.gram
 
     @cached_property
@@ -37,7 +37,7 @@ class _SampledBasis(Basis):
 
     @cached_property
     def rows(self) -> Tensor:  # type: ignore[override]
-        return self.whole.rows[:, self.sample[0]]
+        return self.whole_rows[:, self.sample[0]]
 
 
 class Probe:
@@ -95,7 +95,8 @@ class Probe:
         points = Points(self.basis, self._mix(distance, fan), self.known.shares)
         value = self.known.rule.decide(points, self.known.state).value
         if isinstance(value, Tensor):
-            return float(value @ self.basis.sample[1])
+            sampled = len(value) < len(self.basis.direction)
+            return float(value @ (self.basis.sample[1] if sampled else self.basis.direction))
         return float(value @ self.basis.gram[self.honest])
 
 

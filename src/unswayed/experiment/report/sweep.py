@@ -15,7 +15,7 @@ def write_sweep_report(
     cells: Sequence[Mapping[str, Any]],
     tables: Sequence[Table],
     recipe: str,
-    cell_reports: bool,
+    showcase: bool,
 ) -> None:
     pairs = {}
     if len(tables[0].columns) == 2 and WORST not in tables[0].columns:
@@ -30,8 +30,12 @@ def write_sweep_report(
         tables=tables,
         trade_off=pairs and pictures.trade_off(pairs),
         cells=cells,
-        links=[f"cells/{Path(c.get('out', '')).name}/{REPORT}" for c in cells]
-        if cell_reports
-        else [],
+        runs=[(c, _main_of(c)) for c in cells if showcase and "error" not in c],
         settings=recipe,
     )
+
+
+def _main_of(cell: Mapping[str, Any]) -> str:
+    """The body of a cell's own report, which was escaped when it was written."""
+    page = (Path(cell["out"]) / REPORT).read_text(encoding="utf-8")
+    return page.partition("<main>")[2].rpartition("</main>")[0]
