@@ -41,9 +41,8 @@ def ascend(
     The first gradient is taken at `first_probe`, if there is one.
     """
     points, probe = start, start if first_probe is None else first_probe
+    project = threat.projector(x)
     for step_size in step_sizes:
         _, gradient = model.gradient(probe, slope)
-        points = probe = threat.project(
-            x, torch.add(points, threat.ascent(gradient), alpha=step_size)
-        )
+        points = probe = project(torch.add(points, threat.ascent(gradient), alpha=step_size))
     return points

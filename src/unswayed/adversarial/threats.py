@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -116,6 +117,10 @@ class Threat(ABC):
         delta = self._unit_ball(x, generator).to(x.device)
         return self.clip(x + self.epsilon * self.to_data_units(delta))
 
+    def projector(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """`project`, for many calls with the same examples. It may overwrite the points."""
+        return partial(self.project, x)
+
     @abstractmethod
     def size(self, delta: Tensor) -> Tensor:
         """The norm of each example's δ."""
@@ -164,8 +169,15 @@ class Linf(Threat):
         return delta.flatten(1).abs().amax(1)
 
     def project(self, x: Tensor, points: Tensor) -> Tensor:
+        return points.clamp(*self._box(x))
+
+    def projector(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        low, high = self._box(x)
+        return lambda points: points.clamp_(low, high)
+
+    def _box(self, x: Tensor) -> tuple[Tensor, Tensor]:
         radius = self.epsilon * (self.scale.to(x) if isinstance(self.scale, Tensor) else 1)
-        return self.clip(points.clamp(x - radius, x + radius))
+        return self.clip(x - radius), self.clip(x + radius)
 
     def _steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()

@@ -32,6 +32,7 @@ def _in_threads(work: Callable[[int], T], starts: range) -> Iterable[T]:
         return pool.map(work, starts)
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def inner_products(rows: Tensor, last: Tensor | None) -> NDArray[np.float64]:
     """The Gram matrix of the rows and one more vector, or zero in its place.
 
@@ -58,7 +59,8 @@ def inner_products(rows: Tensor, last: Tensor | None) -> NDArray[np.float64]:
         part[:-1] = rows[:, start : start + width]
         if last is not None:
             part[-1] = last[start : start + width]
-        gram.addmm_(part, part.T)
+        # NumPy sees that the product is symmetric, and does half of the work.
+        gram += torch.from_numpy((a := part.numpy()) @ a.T) if part.is_cpu else part @ part.T
     return gram.cpu().numpy()
 
 

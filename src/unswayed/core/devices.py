@@ -44,5 +44,5 @@ def has_fast_bfloat16(device_type: str) -> bool:
     """Emulated bfloat16 is slower than float32, and on CUDA it is untested and so opt-in."""
     if device_type != "cpu":
         return False
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))

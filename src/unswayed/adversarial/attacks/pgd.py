@@ -29,12 +29,13 @@ def _step(arena: Arena, lanes: Lanes, gradient: Tensor, size: float) -> None:
 class PGD:
     """Projected gradient ascent on the cross-entropy (Madry and others, ICLR 2018).
 
-    `step_size` is in the units of epsilon. The default covers 2.5 radii in all.
+    `step_size` is in the units of epsilon. The default covers 2.5 radii in all. It starts at
+    the example itself, because short steps from a random start get less far.
     """
 
     steps: int = 40
     step_size: float | None = None
-    random_start: bool = True
+    random_start: bool = False
 
     def __post_init__(self) -> None:
         check_counts(self, steps=self.steps)
@@ -67,7 +68,7 @@ class FGSM:
     name = "FGSM"
 
     def run(self, arena: Arena, examples: Tensor) -> None:
-        PGD(steps=1, random_start=False).run(arena, examples)
+        PGD(steps=1).run(arena, examples)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 from torch import Tensor
 
@@ -29,9 +29,13 @@ def _png(image: Image.Image) -> str:
     return _uri("png", data)
 
 
+def _percent(share: float, position: int) -> str:
+    return f"{round(100 * share, 4):g}%"
+
+
 def _axes(x_label: str, y_label: str) -> Any:
     figure = Figure(figsize=(4.6, 3.1))
-    axes = figure.add_axes((0.17, 0.16, 0.79, 0.8), xlabel=x_label, ylabel=y_label)
+    axes = figure.add_axes((0.19, 0.16, 0.77, 0.8), xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes
@@ -49,7 +53,7 @@ def curves(series: Series, x_label: str, y_label: str, percent: bool = False) ->
         axes.plot(x, y, color=colour, label=name, marker="o" if len(x) < 16 else None, ms=4)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=bool((x == x.round()).all())))
     if percent:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(_percent)
     if len(series) > 1:
         axes.legend(frameon=False)
     return _svg(axes)
@@ -67,7 +71,7 @@ def trade_off(points: Mapping[str, tuple[float, float]]) -> str:
         style = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "fontsize": 8}
         axes.annotate("\n".join(names), point, parse_math=False, **style)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(_percent)
     return _svg(axes)
 
 
