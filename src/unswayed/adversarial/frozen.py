@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from unswayed.adversarial.packed import PackedConvolution, PackedLayer, PackedLinear, can_pack
 from unswayed.core.devices import Precision
-from unswayed.core.fastpath import FastLayers, FastModel
+from unswayed.core.fastpath import FastLayers, FastModel, is_small
 from unswayed.core.modules import has_layer, in_mode, without_ddp
 
 _VALUES_PER_THREAD, _LEAST_PER_THREAD = 51_200, 16
@@ -58,24 +59,8 @@ class _FoldFinder(TorchFunctionMode):
                 weight, bias = nn.utils.fuse_conv_bn_weights(
                     call[1], call[2], mean, variance, norm["eps"], norm["weight"], norm["bias"]
                 )
-                found[position] = _Fold(call[1], weight, bias.detach())
+                found[position] = _Fold(call[1], weight, bias)
         return found
-
-
-class _GreyConvolution(torch.autograd.Function):
-    """For one input channel, a product and a fold give the gradient faster than the CPU kernel."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
-        ctx.weight, ctx.sides, ctx.geometry = weight, input.shape[2:], geometry
-        return torch.conv2d(input, weight, bias, *geometry)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        stride, padding, dilation = ctx.geometry
-        patches = ctx.weight.flatten(1).T.contiguous().to(gradient.dtype) @ gradient.flatten(2)
-        image = F.fold(patches, ctx.sides, ctx.weight.shape[2:], dilation, padding, stride)
-        return image, *[None] * 5
 
 
 class _FrozenLayers(FastLayers):
@@ -85,9 +70,10 @@ class _FrozenLayers(FastLayers):
         super().__init__(low_precision)
         self.folds = folds
         self.weights: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+        self.packed: dict[Any, PackedLayer] = {}
         self.normalised: dict[int, Tensor] = {}
         self.position = 0
-        self.routes[F.batch_norm] = self.batch_norm
+        self.routes |= {F.batch_norm: self.batch_norm, F.linear: self.linear}
 
     def __exit__(self, *error: Any) -> None:
         self.position = 0
@@ -107,18 +93,39 @@ class _FrozenLayers(FastLayers):
     ) -> Tensor:
         fold = self.folds.get(self.position)
         self.position += 1
-        if fold is None or fold.source is not weight:
-            return super().convolve(input, weight, bias, *rest, **named)
-        output = super().convolve(input, fold.weight, fold.bias, *rest, **named)
-        self.normalised[id(output)] = output
+        folded = fold is not None and fold.source is weight
+        if fold is not None and folded:
+            weight, bias = fold.weight, fold.bias
+        usual = len(rest) == 4 and all(isinstance(part, tuple) for part in rest[:3])
+        if usual and rest[3] == 1 and input.ndim == 4 and self._packable(input, weight, bias):
+            output = self._packed(PackedConvolution, weight, bias, rest[:3])(input)
+        else:
+            output = super().convolve(input, weight, bias, *rest, **named)
+        if folded:
+            self.normalised[id(output)] = output
         return output
 
-    def conv2d(self, *arguments: Any, **named: Any) -> Tensor:
-        input, weight, *rest = arguments
-        grey = input.is_cpu and input.ndim == 4 and input.shape[1] == 1 and not weight.requires_grad
-        if grey and len(rest) == 5 and not isinstance(rest[2], str):
-            return _GreyConvolution.apply(input, weight, *rest[:4])
-        return torch.conv2d(*arguments, **named)
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if input.ndim == 2 and not is_small(weight) and self._packable(input, weight, bias):
+            return self._packed(PackedLinear, weight, bias)(input)
+        return super().linear(input, weight, bias)
+
+    def _packable(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        return (
+            input.is_cpu
+            and type(weight) is nn.Parameter
+            and (bias is None or type(bias) is nn.Parameter)
+            and can_pack(self.dtype_for(weight))
+            and not torch._C._functorch.is_functorch_wrapped_tensor(input)
+        )
+
+    def _packed(
+        self, kind: Callable[..., PackedLayer], weight: Tensor, bias: Tensor | None, *geometry: Any
+    ) -> PackedLayer:
+        key = id(weight), id(bias), geometry
+        if key not in self.packed:
+            self.packed[key] = kind(self.prepared(weight, self.dtype_for(weight)), bias, *geometry)
+        return self.packed[key]
 
     def batch_norm(self, input: Tensor, *rest: Any, **named: Any) -> Tensor:
         if self.normalised.pop(id(input), None) is not None:
@@ -131,7 +138,8 @@ class FrozenModel(FastModel):
 
     def __init__(self, model: nn.Module, sample: Tensor, precision: Precision) -> None:
         super().__init__(model, precision)
-        if self.layers is None:
+        wide = any(isinstance(m, nn.Linear) and not is_small(m.weight) for m in model.modules())
+        if self.layers is None and (self.compiled or not wide):
             return
         finder = _FoldFinder()
         if has_layer(model, nn.BatchNorm2d):

@@ -15,8 +15,8 @@ from unswayed.core.modules import as_logits, has_layer, without_ddp
 # Below these sizes bfloat16 saves less time than its casts cost.
 _LARGE_MODEL = 1_000_000
 _LARGE_LAYER = 50_000
-_IMAGE_CHANNELS = 4
 _FEW_LOGITS = 32
+IMAGE_CHANNELS = 4
 
 
 class FastLayers(TorchFunctionMode):
@@ -37,6 +37,9 @@ class FastLayers(TorchFunctionMode):
     ) -> Any:
         return self.routes.get(func, func)(*args, **(kwargs or {}))
 
+    def dtype_for(self, weight: Tensor) -> torch.dtype:
+        return torch.bfloat16 if self.low_precision else weight.dtype
+
     def prepared(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """The weight in the type and layout that its kernel wants."""
         layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
@@ -45,20 +48,15 @@ class FastLayers(TorchFunctionMode):
     def convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any, **named: Any
     ) -> Tensor:
+        exact = input.shape[-3] <= IMAGE_CHANNELS
+        if self.low_precision and exact and input.shape[-3] == weight.shape[1]:
+            input, weight, exact = in_halves(input), weight.repeat(1, 2, 1, 1), False
         if input.ndim == 4:
             input = input.to(memory_format=torch.channels_last)
-        # bfloat16 would round a small perturbation away, so the image enters in float32.
-        exact = input.shape[-3] <= _IMAGE_CHANNELS
-        output = self._apply(self.conv2d, exact, input, weight, bias, *rest, **named)
-        return output.bfloat16() if self.low_precision else output
-
-    def conv2d(self, *arguments: Any, **named: Any) -> Tensor:
-        return torch.conv2d(*arguments, **named)
+        return self._apply(torch.conv2d, exact, input, weight, bias, *rest, **named)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        # A few logits in bfloat16 can round to exactly the clean ones, leaving no gradient.
-        exact = weight.numel() < _LARGE_LAYER or len(weight) <= _FEW_LOGITS
-        return self._apply(F.linear, exact, input, weight, bias)
+        return self._apply(F.linear, is_small(weight), input, weight, bias)
 
     def _apply(
         self,
@@ -71,11 +69,21 @@ class FastLayers(TorchFunctionMode):
         **named: Any,
     ) -> Tensor:
         if not (self.low_precision and exact):
-            dtype = torch.bfloat16 if self.low_precision else weight.dtype
-            return layer(input, self.prepared(weight, dtype), bias, *rest, **named)
+            return layer(input, self.prepared(weight, self.dtype_for(weight)), bias, *rest, **named)
         with torch.autocast(input.device.type, enabled=False):
             weight = self.prepared(weight, weight.dtype)
             return layer(input.to(weight.dtype), weight, bias, *rest, **named)
+
+
+def is_small(weight: Tensor) -> bool:
+    """A few logits in bfloat16 can round to exactly the clean ones, leaving no gradient."""
+    return weight.numel() < _LARGE_LAYER or len(weight) <= _FEW_LOGITS
+
+
+def in_halves(image: Tensor) -> Tensor:
+    """Twice the channels, in bfloat16, whose sum keeps a perturbation that one would round away."""
+    rounded = image.bfloat16()
+    return torch.cat([rounded, (image - rounded).detach().bfloat16()], dim=-3)
 
 
 def _view_or_reshape(tensor: Tensor, *shape: Any, **named: Any) -> Tensor:
@@ -95,8 +103,8 @@ class FastModel:
         dtype = next((weight.dtype for weight in model.parameters()), None)
         self.narrow = dtype if dtype in (torch.float16, torch.bfloat16) else None
         self.low_precision = self._wants_bfloat16(precision)
-        compiled = hasattr(without_ddp(model), "_orig_mod")
-        rerouted = (self.convolutional or self.low_precision) and not compiled
+        self.compiled = hasattr(without_ddp(model), "_orig_mod")
+        rerouted = (self.convolutional or self.low_precision) and not self.compiled
         self.layers = FastLayers(self.low_precision) if rerouted else None
 
     def __call__(self, x: Tensor) -> Tensor:

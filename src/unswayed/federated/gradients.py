@@ -1,10 +1,12 @@
 """Clients' minibatch gradients: one client at a time, or many in one pass."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from unswayed.core.flat import running_statistics, trainable
 from unswayed.core.modules import call_with, has_layer
@@ -39,6 +41,19 @@ def batching_pays(model: nn.Module) -> bool:
     return not has_layer(model, convolutions) and not running_statistics(model)
 
 
+class _WeightsFirst(TorchFunctionMode):
+    """Under vmap, x·Wᵀ gives each gradient transposed in memory, which is slow to add to a row."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is not F.linear or len(args) != 3 or args[0].ndim != 2:
+            return func(*args, **(kwargs or {}))
+        input, weight, bias = args
+        output = (weight @ input.T).T.contiguous()
+        return output if bias is None else output + bias.to(output.dtype)
+
+
 def batched_gradients(
     model: nn.Module, objective: Objective, batches: Sequence[Batch]
 ) -> tuple[list[Tensor], Tensor]:
@@ -58,7 +73,7 @@ def batched_gradients(
         name: weight.detach().expand(len(batches), *weight.shape).requires_grad_()
         for name, weight in trainable(model).items()
     }
-    with torch.enable_grad():
+    with torch.enable_grad(), _WeightsFirst():
         losses = torch.vmap(lambda own, *data: call_with(own, loss, model, *data))(copies, *tensors)
         total = losses.sum()
     gradients = torch.autograd.grad(total, list(copies.values()), materialize_grads=True)

@@ -1,0 +1,74 @@
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from unswayed.adversarial.frozen import frozen
+from unswayed.core.fastpath import FastModel
+
+SHAPES = [(3, 1, 0, 1), (3, 1, 1, 1), (1, 1, 2, 1), (7, 2, 3, 1), (3, 2, 0, 2), (2, 1, 1, 3)]
+SHAPES += [((3, 1), (1, 2), (0, 1), (2, 1)), (3, 1, "same", 1), (4, 4, 0, 1)]
+
+
+def check_against_float64(model, x, precision):
+    wide, points = copy.deepcopy(model).double().eval(), x.double().requires_grad_()
+    expected = wide(points)
+    slope = torch.randn(expected.shape)
+    (steepest,) = torch.autograd.grad(expected, points, slope.double())
+    tolerance = 1e-5 if precision == "float32" else 2e-2
+    with frozen(model, x, precision) as fixed:
+        for count in (len(x), 2):
+            logits, gradient = fixed.gradient(x[:count], lambda z: slope[: len(z)])
+            for found, right in ((logits, expected[:count]), (gradient, steepest[:count])):
+                assert (found - right).norm() <= tolerance * right.norm()
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("channels", "shape"), list(itertools.product([1, 3, 8], SHAPES)))
+def test_a_frozen_convolution_of_any_geometry_matches_float64(channels, shape, precision):
+    model = nn.Sequential(nn.Conv2d(channels, 6, *shape, bias=channels != 3), nn.Flatten())
+    check_against_float64(model, torch.rand(5, channels, 13, 10), precision)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_grouped_reflected_shared_and_wide_layers_match_float64(precision):
+    shared = nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect")
+    model = nn.Sequential(
+        nn.Conv2d(3, 3, 3, groups=3),
+        nn.Conv2d(3, 8, 1),
+        shared,
+        nn.Conv2d(8, 8, 1, groups=2),
+        shared,
+        nn.Flatten(),
+        nn.Linear(8 * 64, 200),
+        nn.SiLU(inplace=True),
+        nn.Linear(200, 4),
+    )
+    check_against_float64(model, torch.rand(5, 3, 10, 10), precision)
+
+
+class Differentiating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Sequential(
+            nn.Conv2d(1, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(288, 200), nn.Tanh()
+        )
+
+    def forward(self, x):
+        return torch.autograd.grad(self.energy(x).sum(), x, create_graph=True)[0].flatten(1)
+
+
+def test_a_model_that_takes_gradients_itself_is_differentiated_through_them():
+    check_against_float64(Differentiating(), torch.rand(5, 1, 8, 8), "float32")
+
+
+def test_bfloat16_sees_a_perturbation_that_it_cannot_hold():
+    edges = nn.Sequential(nn.Conv2d(1, 8, (1, 2), bias=False), nn.Flatten())
+    edges[0].weight.data[:] = torch.tensor([1.0, -1.0])
+    x = torch.tensor([0.7501, 0.75]).expand(2, 1, 1, 2)
+    with frozen(edges, x, "bfloat16") as fixed:
+        for model in (fixed, FastModel(edges, "bfloat16")):
+            torch.testing.assert_close(model(x), torch.full((2, 8), 1e-4), rtol=0.02, atol=0)
