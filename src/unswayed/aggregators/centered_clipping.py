@@ -16,7 +16,8 @@ def clipping_factors(lengths: Floats, radius: float) -> Floats:
 
 def clipped_step(center: Floats, mean: Floats, factors: Floats) -> Floats:
     """The weights of center + Σ mean_i · factor_i · (point_i − center)."""
-    pull = mean * np.append(factors, 0)
+    pull = mean.copy()
+    pull[:-1] *= factors
     return pull + (1 - pull.sum()) * center
 
 
@@ -36,9 +37,14 @@ class CenteredClipping(Rule):
         check_radius(self, self.radius)
         require(self.iterations >= 1, "CenteredClipping: iterations must be at least 1.")
 
+    @property
+    def uses_distances(self) -> bool:  # type: ignore[override]
+        return self.iterations > 1
+
     def decide(self, points: Points, state: State) -> Decision:
         center, mean = points.center, points.mean()
-        for _ in range(self.iterations):
-            factors = clipping_factors(points.distances_from(center), self.radius)
+        for iteration in range(self.iterations):
+            lengths = points.distances_from(center) if iteration else points.distances_from_center()
+            factors = clipping_factors(lengths, self.radius)
             center = clipped_step(center, mean, factors)
         return Decision(points.located(center), clipped=factors < 1)

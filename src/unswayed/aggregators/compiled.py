@@ -7,6 +7,15 @@ import numpy as np
 
 # Columns at a time, so that a few rows of them stay in the first-level cache.
 _WIDTH = 256
+_CACHE_LINE = 64
+
+
+@numba.njit(nogil=True, cache=True)
+def _aligned_zeros(size: int) -> Any:
+    """A load that straddles two cache lines costs two."""
+    values = np.zeros(size + _CACHE_LINE // 8)
+    skip = (_CACHE_LINE - np.int64(values.ctypes.data) % _CACHE_LINE) // 8
+    return values[skip : skip + size]
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
@@ -17,7 +26,7 @@ def gram(rows: Any, last: Any, begin: int, end: int) -> Any:
     """
     count = len(rows) + 1
     padded = (count + 2) // 3 * 3
-    block = np.zeros((padded, _WIDTH))
+    block = _aligned_zeros(padded * _WIDTH).reshape(padded, _WIDTH)
     sums = np.zeros((padded, padded))
     for start in range(begin, end, _WIDTH):
         stop = min(start + _WIDTH, end)
@@ -28,20 +37,33 @@ def gram(rows: Any, last: Any, begin: int, end: int) -> Any:
             for k in range(len(source)):
                 block[i, k] = source[k]
         for i in range(0, padded, 3):
-            a0, a1, a2 = block[i], block[i + 1], block[i + 2]
             for j in range(0, i + 1, 3):
-                b0, b1, b2 = block[j], block[j + 1], block[j + 2]
                 s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
                 for k in range(_WIDTH):
-                    s0, s1, s2 = s0 + a0[k] * b0[k], s1 + a0[k] * b1[k], s2 + a0[k] * b2[k]
-                    s3, s4, s5 = s3 + a1[k] * b0[k], s4 + a1[k] * b1[k], s5 + a1[k] * b2[k]
-                    s6, s7, s8 = s6 + a2[k] * b0[k], s7 + a2[k] * b1[k], s8 + a2[k] * b2[k]
+                    a0, a1, a2 = block[i, k], block[i + 1, k], block[i + 2, k]
+                    b0, b1, b2 = block[j, k], block[j + 1, k], block[j + 2, k]
+                    s0, s1, s2 = s0 + a0 * b0, s1 + a0 * b1, s2 + a0 * b2
+                    s3, s4, s5 = s3 + a1 * b0, s4 + a1 * b1, s5 + a1 * b2
+                    s6, s7, s8 = s6 + a2 * b0, s7 + a2 * b1, s8 + a2 * b2
                 for position, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7, s8)):
                     sums[i + position // 3, j + position % 3] += total
     for i in range(count):
         for j in range(i):
             sums[j, i] = sums[i, j]
     return sums[:count, :count]
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def squared_distances(rows: Any, point: Any, begin: int, end: int) -> Any:
+    """Each row's float64 squared distance from `point`, or from zero, over a range of columns."""
+    sums = np.zeros(len(rows))
+    other = point[begin:end] if len(point) else np.zeros(end - begin, point.dtype)
+    for i in range(len(rows)):
+        row, total = rows[i, begin:end], 0.0
+        for k in range(len(row)):
+            total += (np.float64(row[k]) - np.float64(other[k])) ** 2
+        sums[i] = total
+    return sums
 
 
 @numba.njit(nogil=True, cache=True, fastmath=True)

@@ -17,7 +17,7 @@ _CPU_BLOCK = 1 << 19
 _GPU_BLOCK = 1 << 25
 _WORTH_COMPILING = 1 << 18
 _WORTH_A_THREAD = 1 << 22
-_COMPILED_GRAM_ROWS = 64
+_COMPILED_GRAM_ROWS = 400
 _COMPILED_SORT_ROWS = 64
 
 
@@ -32,7 +32,28 @@ def _in_threads(work: Callable[[int], T], starts: range) -> Iterable[T]:
         return pool.map(work, starts)
 
 
-@np.errstate(invalid="ignore", over="ignore")
+def _summed_over_columns(kernel: str, rows: Tensor, vector: Tensor | None) -> NDArray[np.float64]:
+    from unswayed.aggregators import compiled
+
+    count, length = rows.shape
+    arrays = rows.numpy(), (rows[0, :0] if vector is None else vector).numpy()
+    width = max(_WORTH_A_THREAD // count, 1)
+    parts = _in_threads(
+        lambda start: getattr(compiled, kernel)(*arrays, start, min(start + width, length)),
+        range(0, length, width),
+    )
+    return functools.reduce(np.add, parts)
+
+
+def is_compiled(rows: Tensor) -> bool:
+    return rows.is_cpu and rows.numel() >= _WORTH_COMPILING
+
+
+def squared_distances(rows: Tensor, point: Tensor | None) -> NDArray[np.float64]:
+    """From each row to the point, or to zero, in one read. Only for rows that `is_compiled`."""
+    return _summed_over_columns("squared_distances", rows.contiguous(), point)
+
+
 def inner_products(rows: Tensor, last: Tensor | None) -> NDArray[np.float64]:
     """The Gram matrix of the rows and one more vector, or zero in its place.
 
@@ -40,33 +61,22 @@ def inner_products(rows: Tensor, last: Tensor | None) -> NDArray[np.float64]:
     a finite 1e30. So each block is widened to float64 while it is in cache.
     """
     count, length = rows.shape
-    if rows.is_cpu and count <= _COMPILED_GRAM_ROWS and rows.numel() >= _WORTH_COMPILING:
-        from unswayed.aggregators import compiled
-
-        arrays = rows.contiguous().numpy(), (rows[0, :0] if last is None else last).numpy()
-        width = _WORTH_A_THREAD // count
-        parts = _in_threads(
-            lambda start: compiled.gram(*arrays, start, min(start + width, length)),
-            range(0, length, width),
-        )
-        return np.sum(list(parts), axis=0)
-
-    width = min(_block_width(rows), length)
-    block = rows.new_zeros(count + 1, width, dtype=torch.float64)
-    gram = block.new_zeros(count + 1, count + 1)
+    if is_compiled(rows) and count <= _COMPILED_GRAM_ROWS:
+        return _summed_over_columns("gram", rows.contiguous(), last)
+    width, gram = _block_width(rows), None
     for start in range(0, length, width):
-        part = block[:, : min(width, length - start)]
-        part[:-1] = rows[:, start : start + width]
-        if last is not None:
-            part[-1] = last[start : start + width]
-        # NumPy sees that the product is symmetric, and does half of the work.
-        gram += torch.from_numpy((a := part.numpy()) @ a.T) if part.is_cpu else part @ part.T
-    return gram.cpu().numpy()
+        block = rows.new_empty(count + 1, min(width, length - start), dtype=torch.float64)
+        block[:-1] = rows[:, start : start + width]
+        block[-1] = 0 if last is None else last[start : start + width]
+        gram = block @ block.T if gram is None else gram.addmm_(block, block.T)
+    return np.zeros((count + 1, count + 1)) if gram is None else gram.cpu().numpy()
 
 
 def by_column_blocks(rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """Reduce [rows, columns] to [columns], a block at a time."""
     width = _block_width(rows)
+    if rows.shape[1] <= width:
+        return reduce(rows)
     result = rows.new_empty(rows.shape[1])
     for start in range(0, rows.shape[1], width):
         result[start : start + width] = reduce(rows[:, start : start + width])
@@ -92,7 +102,7 @@ def sort_columns(block: Tensor) -> Tensor:
     """Each column in ascending order. Both CPU paths are far faster than torch's sort."""
     if not block.is_cpu:
         return block.sort(dim=0).values
-    if len(block) <= _COMPILED_SORT_ROWS and block.numel() >= _WORTH_COMPILING:
+    if is_compiled(block) and len(block) <= _COMPILED_SORT_ROWS:
         from unswayed.aggregators import compiled
 
         ordered = block.numpy().copy()

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unswayed.aggregators.kernels import by_column_blocks, inner_products
+from unswayed.aggregators.kernels import by_column_blocks, inner_products, is_compiled, squared_distances
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -32,7 +32,7 @@ class Basis:
         if from_gram:
             # Far above float32's range, but leaves float64 room to sum squared distances.
             return self.gram.diagonal()[:-1] < 1e290
-        finite = self.rows.sum(1).isfinite().cpu().numpy()
+        finite = np.isfinite(self.rows.sum(1).cpu().numpy())
         for row in np.flatnonzero(~finite):  # A sum of finite values can overflow.
             finite[row] = bool(self.rows[row].isfinite().all())
         return finite
@@ -45,10 +45,9 @@ class Basis:
         return basis
 
     def combine(self, coefficients: Floats) -> Tensor:
-        weights = torch.from_numpy(coefficients[:-1]).to(self.rows)
-        used = np.flatnonzero(coefficients[:-1])
-        span = slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
-        total = weights[span] @ self.rows[span]
+        (used,) = coefficients[:-1].nonzero()
+        span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
+        total = torch.from_numpy(coefficients[span]).to(self.rows) @ self.rows[span]
         if self.center is not None and coefficients[-1]:
             total.add_(self.center, alpha=coefficients[-1])
         return total
@@ -114,6 +113,13 @@ class Points:
     def distances_from(self, weights: Floats) -> Floats:
         along = self.gram @ weights
         return np.sqrt(np.maximum(self.gram.diagonal() - 2 * along + along @ weights, 0))[:-1]
+
+    def distances_from_center(self) -> Floats:
+        """As `distances_from(center)`, but it spares many plain rows their inner products."""
+        basis = self.basis
+        if self.mix is not None or "gram" in vars(basis) or not is_compiled(basis.rows):
+            return self.distances_from(self.center)
+        return np.sqrt(squared_distances(basis.rows, basis.center))
 
     def neighbors(self) -> NDArray[np.intp]:
         """For each point, all points from nearest to furthest, itself first."""

@@ -35,6 +35,8 @@ class Replies:
 
     def restore(self, value: Tensor, kept: Sequence[bool]) -> Any:
         """Give a flat aggregate the form, shapes and types of a reply."""
+        if isinstance(self.template, Tensor) and self.template.is_floating_point():
+            return value.reshape(self.template.shape).to(self.template.dtype)
         trusted = [part for i, part in zip(self.senders, self.parts, strict=False) if kept[i]]
         template = _parts(self.template) or {}
         restored, start = {}, 0

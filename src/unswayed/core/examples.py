@@ -86,7 +86,9 @@ class Examples:
         return len(self.y)
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        x = self.rows[indices if self.index is None else self.index[indices]]
+        at, rows = indices if self.index is None else self.index[indices], self.rows
+        # On bytes, index_select is several times faster than indexing.
+        x = rows.index_select(0, at.to(rows.device)) if isinstance(rows, Tensor) else rows[at]
         return x / 255 if self.pixels else x, self.y[indices].to(x.device)
 
     def subset(self, indices: Tensor) -> "Examples":

@@ -47,21 +47,24 @@ class Square:
         else:
             lanes.delta = proposals.first(_as_images(lanes.x))
         lanes.value = lanes.x.new_full((len(lanes),), -torch.inf)
-        delta = lanes.delta
+        delta, project = lanes.delta, threat.projector(lanes.x)
         for query in range(self.queries):
             if query:
                 halvings = bisect.bisect_left(
                     _HALVINGS, query * max(_FULL_SCHEDULE / self.queries, 1)
                 )
                 delta = proposals.next(lanes.delta, self.cover / 2**halvings)
-            points = threat.project(lanes.x, lanes.x + threat.to_data_units(delta.view_as(lanes.x)))
+            points = project(lanes.x + threat.to_data_units(delta.view_as(lanes.x)))
             logits = arena.logits(points)
             value = margin(logits, lanes.y, lanes.y)
             # Taking ties lets the search wander over a model whose outputs are flat.
-            lanes.delta = torch.where(per_example(value >= lanes.value, delta), delta, lanes.delta)
+            (taken,) = (value >= lanes.value).nonzero(as_tuple=True)
+            lanes.delta.index_copy_(0, taken, delta.index_select(0, taken))
             lanes.value = torch.maximum(value, lanes.value)
             if not lanes.keep(arena.observe(lanes, points, logits)):
                 return
+            if len(lanes) < len(points):
+                project = threat.projector(lanes.x)
 
 
 def _as_images(x: Tensor) -> Tensor:

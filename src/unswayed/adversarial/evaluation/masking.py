@@ -110,7 +110,7 @@ def diagnose(model: nn.Module, x: Tensor) -> Diagnosis:
 
 def _safe_bypass(model: nn.Module, x: Tensor) -> Tensor:
     try:
-        return _unmasked_logits(model, True, x)
+        return _unmasked_logits(model, x.requires_grad, x)
     except RuntimeError:  # It calls NumPy, say, which refuses tensors that carry gradients.
         with torch.no_grad():
             return _unmasked_logits(model, False, x.detach())
