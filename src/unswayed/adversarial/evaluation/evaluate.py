@@ -140,7 +140,7 @@ class _Job:
         self, number: int, x: Tensor, y: Tensor, progress: Callable[[float], None]
     ) -> Block:
         with frozen(self.model, x, self.precision) as fast:
-            found = masking.diagnose(self.model, x[: min(self.batch_size, 64)])
+            found = masking.diagnose(self.model, fast, x[: min(self.batch_size, 64)])
             classes = fast(x[:2]).shape[1]
             require(
                 y.min() >= 0 and y.max() < classes,
@@ -149,14 +149,14 @@ class _Job:
             )
             arena = Arena(
                 self.model,
-                found.search or fast,
+                found.search,
                 self.threat,
                 x,
                 y,
                 batch_size=self.batch_size,
                 generator=stream(self.seed, number, "attack"),
                 random=masking.RANDOM in found.signs,
-                rounding=_BFLOAT16_ROUNDING if fast.low_precision and not found.search else 0.0,
+                rounding=_BFLOAT16_ROUNDING if fast.low_precision else 0.0,
             )
             signs = list(found.signs)
             for done, stage in enumerate(self.stages if self.threat.epsilon else (), start=1):

@@ -1,6 +1,7 @@
 """Notice what hides a model's gradients from attacks, and see through it where possible."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -73,14 +74,14 @@ def _unmasked_logits(model: nn.Module, bypass: bool, x: Tensor) -> Tensor:
 class Diagnosis:
     """Attributes:
     signs: What was found, in words.
-    search: What attacks should call in place of the model, if anything.
+    search: What attacks should call in place of the model.
     """
 
     signs: tuple[str, ...]
-    search: Logits | None
+    search: Logits
 
 
-def diagnose(model: nn.Module, x: Tensor) -> Diagnosis:
+def diagnose(model: nn.Module, fast: Logits, x: Tensor) -> Diagnosis:
     """Look for masking on one batch. The model is in evaluation mode."""
     plain = as_logits(model(x.clone()))
     again = (as_logits(model(x.clone())) for _ in range(3))
@@ -104,13 +105,14 @@ def diagnose(model: nn.Module, x: Tensor) -> Diagnosis:
         SATURATED: lead.nanmedian() > _SATURATED_LEAD,
         ZERO_GRADIENTS: flat,
     }
-    search = partial(_safe_bypass, model) if flat else partial(_unmasked_logits, model, False)
-    return Diagnosis(tuple(s for s in found if found[s]), search if flat or squashed else None)
+    search = partial(_unmasked_logits, model, False) if squashed else fast
+    signs = tuple(sign for sign in found if found[sign])
+    return Diagnosis(signs, partial(_bypassing, model, search) if flat else search)
 
 
-def _safe_bypass(model: nn.Module, x: Tensor) -> Tensor:
-    try:
-        return _unmasked_logits(model, x.requires_grad, x)
-    except RuntimeError:  # It calls NumPy, say, which refuses tensors that carry gradients.
-        with torch.no_grad():
-            return _unmasked_logits(model, False, x.detach())
+def _bypassing(model: nn.Module, plain: Logits, x: Tensor) -> Tensor:
+    if x.requires_grad:
+        with suppress(RuntimeError):  # It calls NumPy, say, which refuses tensors with gradients.
+            return _unmasked_logits(model, True, x)
+    with torch.no_grad():
+        return plain(x.detach())
