@@ -46,3 +46,13 @@ def has_fast_bfloat16(device_type: str) -> bool:
         return False
     capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Spare each step thousands of page faults.
+
+    glibc hands freed memory back to the system once it holds twice the largest block that it has
+    freed, counting blocks of up to 32 MB. So free one such block, which is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

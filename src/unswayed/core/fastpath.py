@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from unswayed.core.devices import Precision, has_fast_bfloat16
+from unswayed.core.devices import Precision, has_fast_bfloat16, reuse_freed_memory
 from unswayed.core.modules import as_logits, has_layer, without_ddp
 
 # Below these sizes bfloat16 saves less time than its casts cost.
@@ -98,6 +98,7 @@ class FastModel:
     """A callable that gives a model's logits by the fastest route that `precision` allows."""
 
     def __init__(self, model: nn.Module, precision: Precision = "auto") -> None:
+        reuse_freed_memory()
         self.model = model
         self.convolutional = has_layer(model, nn.Conv2d)
         dtype = next((weight.dtype for weight in model.parameters()), None)
