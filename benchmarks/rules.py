@@ -1,40 +1,134 @@
-"""Each rule beside ByzFL's, and the screening rules beside one read of the updates."""
+"""Each rule beside ByzFL's and the fastest other peer's, and screening beside one read."""
 
 import byzfl
 import torch
+from byzpy.aggregators import coordinate_wise, geometric_wise, norm_wise
+from byzpy.pre_aggregators.nnm import NearestNeighborMixing
+from flwr.server.strategy import aggregate as flower
+from krum.primitives.aggregators import brute, bulyan, krum, median, multikrum, trimmed_mean
 from timing import print_row, take_turns
 
 import unswayed as us
 
-
-def pairs(f):
-    mixing, trimmed = byzfl.NNM(f), byzfl.TrMean(f)
-    return {
-        "Krum": (us.Krum(f), byzfl.Krum(f)),
-        "Median": (us.Median(), byzfl.Median()),
-        "Trimmed mean": (us.TrimmedMean(f), trimmed),
-        "NNM, trimmed mean": (
-            us.NearestNeighborMixing(us.TrimmedMean(f), f),
-            lambda x: trimmed(mixing(x)),
-        ),
-        "Geometric median": (us.GeometricMedian(), byzfl.GeometricMedian()),
-        "Centered Clipping": (us.CenteredClipping(100), lambda x: byzfl.CenteredClipping()(x)),
-    }
+SIZES = [(10, 1000, 100), (20, 1_000_000, 3), (200, 100_000, 2)]
+# The peers race on this share of the columns, so that the slowest do not take hours.
+HEAT = 1 / 20
 
 
-for clients, length, repeats in [(10, 1000, 200), (20, 1_000_000, 3), (200, 100_000, 1)]:
-    x = torch.randn(clients, length)
-    for name, (ours, peer) in pairs(clients * 3 // 20).items():
-        if clients > 100 and name.startswith("NNM"):
-            continue  # ByzFL's would need over 13 GB.
-        times = take_turns(
-            {"ByzFL": lambda p=peer, x=x: p(x), "ours": lambda r=ours, x=x: r(x)}, repeats
+def from_byzpy(rule):
+    return lambda x: rule.aggregate(list(x))
+
+
+def from_krum(rule, **options):
+    return lambda x: rule.aggregate(x, **options)
+
+
+def from_flower(rule, *options):
+    return lambda x: rule([([row], 1) for row in x.numpy()], *options)
+
+
+def contenders(n, f):
+    """Ours, ByzFL's and the others', for each rule."""
+    byzpy_trimmed = coordinate_wise.CoordinateWiseTrimmedMean(f)
+    yield (
+        "Krum",
+        us.Krum(f),
+        byzfl.Krum(f),
+        {
+            "byzpy": from_byzpy(geometric_wise.Krum(f)),
+            "krum": from_krum(krum.Krum, n=n, f=f),
+            "Flower": from_flower(flower.aggregate_krum, f, 0),
+        },
+    )
+    yield (
+        "Median",
+        us.Median(),
+        byzfl.Median(),
+        {
+            "byzpy": from_byzpy(coordinate_wise.CoordinateWiseMedian()),
+            "krum": from_krum(median.Median),
+            "Flower": from_flower(flower.aggregate_median),
+        },
+    )
+    yield (
+        "Trimmed mean",
+        us.TrimmedMean(f),
+        byzfl.TrMean(f),
+        {
+            "byzpy": from_byzpy(byzpy_trimmed),
+            "krum": from_krum(trimmed_mean.TrimmedMean, f=f),
+            "Flower": from_flower(flower.aggregate_trimmed_avg, f / n),
+        },
+    )
+    yield (
+        "NNM, trimmed mean",
+        us.NearestNeighborMixing(us.TrimmedMean(f), f),
+        (lambda x: byzfl.TrMean(f)(byzfl.NNM(f)(x))) if n < 100 else None,  # It needs over 13 GB.
+        {
+            "byzpy": lambda x: byzpy_trimmed.aggregate(
+                NearestNeighborMixing(f).pre_aggregate(list(x))
+            )
+        },
+    )
+    yield (
+        "Multi-Krum",
+        us.MultiKrum(f),
+        byzfl.MultiKrum(f),
+        {
+            "byzpy": from_byzpy(geometric_wise.MultiKrum(f, n - f)),
+            "krum": from_krum(multikrum.MultiKrum, n=n, f=f),
+        },
+    )
+    yield (
+        "Geometric median",
+        us.GeometricMedian(),
+        byzfl.GeometricMedian(),
+        {"byzpy": from_byzpy(geometric_wise.GeometricMedian())},
+    )
+    yield (
+        "Centered Clipping",
+        us.CenteredClipping(100),
+        byzfl.CenteredClipping(),
+        {"byzpy": from_byzpy(norm_wise.CenteredClipping(c_tau=100, M=1))},
+    )
+    yield (
+        "MeaMed",
+        us.MeaMed(f),
+        byzfl.Meamed(f),
+        {"byzpy": from_byzpy(coordinate_wise.MeanOfMedians(f))},
+    )
+    yield "MoNNA", us.MoNNA(f), byzfl.MoNNA(f), {"byzpy": from_byzpy(geometric_wise.MoNNA(f))}
+    yield "CAF", us.CAF(f), byzfl.CAF(f), {"byzpy": from_byzpy(norm_wise.CAF(f))}
+    yield "Bulyan", us.Bulyan(f), None, {"krum": from_krum(bulyan.Bulyan, n=n, f=f)}
+    if n < 100:
+        yield (
+            "MDA",
+            us.MDA(f),
+            byzfl.MDA(f),
+            {
+                "byzpy": from_byzpy(geometric_wise.MinimumDiameterAveraging(f)),
+                "krum": from_krum(brute.Brute, n=n, f=f),
+            },
         )
-        print_row(f"{name}, {clients} × {length:,}", times, "ByzFL")
+        yield "SMEA", us.SMEA(f), None, {"byzpy": from_byzpy(geometric_wise.SMEA(f))}
+
+
+def on(x, rules):
+    return {name: lambda rule=rule: rule(x) for name, rule in rules.items() if rule is not None}
+
+
+for clients, length, repeats in SIZES:
+    x = torch.randn(clients, length)
+    narrow = x[:, : max(int(HEAT * length), 1000)].clone()
+    for name, ours, from_byzfl, others in contenders(clients, clients * 3 // 20):
+        heat = take_turns(on(narrow, others), 1) if len(others) > 1 else dict.fromkeys(others, 0)
+        winner = min(heat, key=heat.get)
+        rules = {"ours": ours, "ByzFL": from_byzfl, winner: others[winner]}
+        times = take_turns(on(x, rules), repeats)
+        peers = (f"{p} {t:,.2f} ms ({t / times['ours']:.1f}×)" for p, t in list(times.items())[1:])
+        job = f"{name}, {clients} × {length:,}"
+        print(f"{job}: ours {times['ours']:,.2f} ms; {'; '.join(peers)}", flush=True)
 
 x = torch.randn(20, 10_000_000)
-contenders = {
-    "Screening": lambda: us.Screening(1e4)(x),
-    "default": lambda: us.GuardedScreening()(x),
-}
-print_row("20 × 10,000,000", take_turns({"one read": x.sum, **contenders}), "one read")
+rules = {"one read": torch.sum, "Screening": us.Screening(1e4), "default": us.GuardedScreening()}
+print_row("20 × 10,000,000", take_turns(on(x, rules)), "one read")

@@ -2,15 +2,13 @@
 
 import os
 import struct
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import duckdb
+from timing import print_command
 
-TRAIN = "-m unswayed train --model mlp --epochs 1 --batch-size 512 --quiet"
+TRAIN = "train --model mlp --epochs 1 --batch-size 512 --quiet"
 
 
 def table(folder, rows):
@@ -32,11 +30,5 @@ def images(folder, rows):
 
 for write, rows in ((table, 50_000), (table, 500_000), (images, 20_000), (images, 200_000)):
     with tempfile.TemporaryDirectory() as folder:
-        command = f"{TRAIN} {write(Path(folder), rows)}".split()
-        began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *command], cwd=folder)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, megabytes = time.perf_counter() - began, usage.ru_maxrss / 1024
-        print(
-            f"{write.__name__}, {rows:,} rows: {seconds:.1f} s, {megabytes:.0f} MB, exit {status}"
-        )
+        line = f"{TRAIN} {write(Path(folder), rows)}"
+        print_command(f"{write.__name__}, {rows:,} rows", line, folder)

@@ -1,18 +1,22 @@
 """Time contenders in turn, so that a machine's drift falls on all of them alike."""
 
+import os
 import statistics
+import subprocess
+import sys
 import time
+
+
+def milliseconds(function):
+    began = time.perf_counter()
+    function()
+    return 1000 * (time.perf_counter() - began)
 
 
 def take_turns(contenders, repeats=5):
     """The median milliseconds of each function, after one call to warm up."""
-    times = {name: [] for name in contenders}
-    for _ in range(repeats + 1):
-        for name, function in contenders.items():
-            began = time.perf_counter()
-            function()
-            times[name].append(1000 * (time.perf_counter() - began))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    rounds = [[milliseconds(f) for f in contenders.values()] for _ in range(repeats + 1)]
+    return dict(zip(contenders, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
 
 
 def print_row(job, times, against):
@@ -22,3 +26,16 @@ def print_row(job, times, against):
         for name, value in times.items()
     )
     print(f"{job}: {'; '.join(cells)}", flush=True)
+
+
+def print_command(job, line, folder):
+    """Run `unswayed` in a new process, and print its time and its peak memory."""
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "unswayed", *line.split()]
+    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{job} failed: unswayed {line}")
+    print(
+        f"{job}: {time.perf_counter() - began:.2f} s, {usage.ru_maxrss / 1024:,.0f} MB", flush=True
+    )

@@ -16,6 +16,8 @@ CASES = [
     ("resnet18", (3, 32, 32), 32, 10),
 ]
 device = pick_device()
+if device.type == "cuda":
+    CASES.append(("wrn-34-10", (3, 32, 32), 128, 10))
 
 
 def stepper(model, objective, x, y):
@@ -43,6 +45,12 @@ def peer_objective(model, steps):
     return objective
 
 
+def tuned_peer_objective(model, steps):
+    """What a user who knows the tricks can get from torchattacks."""
+    objective = peer_objective(model.to(memory_format=torch.channels_last), steps)
+    return torch.autocast(device.type, torch.bfloat16)(objective)
+
+
 precisions = ["float32"]
 if device.type == "cuda" or has_fast_bfloat16("cpu"):
     precisions.append("bfloat16")
@@ -52,6 +60,9 @@ for name, shape, batch, steps in CASES:
     x, y = torch.rand(batch, *shape, device=device), torch.randint(10, (batch,), device=device)
     model = us.make_model(name, shape, 10).to(device)
     contenders = {"torchattacks": stepper(model, peer_objective(model, steps), x, y)}
+    if "bfloat16" in precisions:
+        tuned = copy.deepcopy(model)
+        contenders["torchattacks, tuned"] = stepper(tuned, tuned_peer_objective(tuned, steps), x, y)
     for precision in precisions:
         trades = us.TRADES(us.Linf(0.03), steps=steps, step_size=0.007, precision=precision)
         contenders[precision] = stepper(copy.deepcopy(model), trades, x, y)

@@ -205,3 +205,9 @@ def test_every_weight_gets_a_gradient_in_the_users_own_low_precision(objective, 
         loss = objective(model, x, y)
     loss.backward()
     assert all(layer.weight.grad.abs().sum() > 0 for layer in (model.first, model.head))
+
+
+@pytest.mark.parametrize("kind", [us.Linf, us.L2])
+def test_a_nan_in_the_gradient_moves_nothing(kind):
+    gradient = torch.tensor([torch.nan, -3.0]).repeat(40, 1)
+    assert kind(0.1).ascent(gradient).equal(torch.tensor([0.0, -1.0]).repeat(40, 1))

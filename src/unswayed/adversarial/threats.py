@@ -110,7 +110,7 @@ class Threat(ABC):
 
     def ascent(self, gradient: Tensor) -> Tensor:
         """The change of size 1 that raises a loss fastest. NaN gradients give no change."""
-        return self.to_data_units(self._steepest(self.to_data_units(gradient).nan_to_num()))
+        return self.to_data_units(self._steepest(self.to_data_units(gradient)))
 
     def sample(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """A random point of the set around each example."""
@@ -180,7 +180,7 @@ class Linf(Threat):
         return self.clip(x - radius), self.clip(x + radius)
 
     def _steepest(self, gradient: Tensor) -> Tensor:
-        return gradient.sign()
+        return gradient.sign()  # Of NaN, this is 0.
 
     def _unit_ball(self, x: Tensor, generator: torch.Generator | None) -> Tensor:
         return 2 * draw_like(torch.rand, x, generator) - 1
@@ -208,6 +208,7 @@ class L2(Threat):
         return self.clip(x + self.to_data_units(delta * per_example(shrink, x)))
 
     def _steepest(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.nan_to_num()
         # A confident model's gradient can be small enough for its square to underflow.
         tiny = torch.finfo(gradient.dtype).tiny
         largest = gradient.flatten(1).abs().amax(1).clamp(min=tiny)

@@ -78,8 +78,16 @@ def by_column_blocks(rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor
     if rows.shape[1] <= width:
         return reduce(rows)
     result = rows.new_empty(rows.shape[1])
-    for start in range(0, rows.shape[1], width):
+
+    def fill(start: int) -> None:
         result[start : start + width] = reduce(rows[:, start : start + width])
+
+    starts = range(0, rows.shape[1], width)
+    list(
+        _in_threads(fill, starts)
+        if rows.is_cpu and rows.numel() >= _WORTH_A_THREAD
+        else map(fill, starts)
+    )
     return result
 
 

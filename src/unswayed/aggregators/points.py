@@ -8,7 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unswayed.aggregators.kernels import by_column_blocks, inner_products, is_compiled, squared_distances
+from unswayed.aggregators.kernels import (
+    by_column_blocks,
+    inner_products,
+    is_compiled,
+    squared_distances,
+)
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
