@@ -6,7 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-JOBS = ("trades_step", "evaluation", "rules", "rounds", "commands", "streaming", "network")
+JOBS = (
+    "trades_step",
+    "evaluation",
+    "rules",
+    "rule_memory",
+    "rounds",
+    "commands",
+    "streaming",
+    "network",
+)
 
 
 def run(*arguments, **environment):

@@ -103,8 +103,12 @@ class PackedConvolution(PackedLayer):
         return _convolve(gradient, self.transposed, None, geometry)
 
     def plain_backward(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        geometry = self.stride, self.padding, self.dilation
-        return torch.nn.grad.conv2d_input(shape, self.weight, gradient, *geometry)
+        # Only its layout is read. A gradient in another layout would slow every layer before.
+        like = torch.empty(shape, dtype=gradient.dtype, memory_format=torch.channels_last)
+        geometry = self.stride, self.padding, self.dilation, False, [0, 0], 1
+        return torch.ops.aten.convolution_backward(
+            gradient, like, self.weight, None, *geometry, (True, False, False)
+        )[0]
 
     def _onto_image(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         """So few channels leave a convolution's vectors empty. A product and shifts are faster."""
