@@ -10,6 +10,7 @@ JOBS = (
     "trades_step",
     "evaluation",
     "rules",
+    "first_call",
     "rule_memory",
     "rounds",
     "commands",
