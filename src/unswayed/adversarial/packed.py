@@ -16,7 +16,7 @@ from unswayed.core.devices import has_fast_bfloat16
 from unswayed.core.fastpath import IMAGE_CHANNELS, in_halves
 
 _ONEDNN = torch.ops.mkldnn
-_NO_ACTIVATION = ("none", [], "")
+_NO_ACTIVATION: tuple[str, list[float], str] = ("none", [], "")
 
 
 @functools.cache
