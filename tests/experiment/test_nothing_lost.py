@@ -8,7 +8,7 @@ import torch
 from helpers import COMMAND, clinic_rows, processes, wait_until, weights_of, write_table
 
 import unswayed as us
-from unswayed.core.checkpoints import load_checkpoint
+from unswayed.core.checkpoints import load_checkpoint, replacing, write_file
 from unswayed.experiment.context import Context
 from unswayed.experiment.running import execute, settings_for
 from unswayed.training.selection import BestSoFar
@@ -105,3 +105,13 @@ def test_a_newer_format_is_refused_with_the_fix(digits_run, tmp_path):
     (tmp_path / "model.json").write_text(json.dumps({**described, "version": 99}))
     with pytest.raises(us.UnswayedError, match="Upgrade"):
         us.load(tmp_path)
+
+
+def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):
+    path = tmp_path / "momentum.pt"
+    with replacing(path) as slow:
+        slow.write(b"the slower writer")
+        write_file(path, "quick")
+        assert path.read_text() == "quick"
+    assert path.read_text() == "the slower writer"
+    assert list(tmp_path.iterdir()) == [path]

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,8 @@ CHECKPOINT_VERSION = 1
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file beside `path`, and put it in its place only once it is safely on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    # A name of its own, since a site and its replacement may both be saving.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
             yield file
