@@ -77,3 +77,15 @@ def test_kernels_match_numpy(rows):
     np.testing.assert_array_equal(sort_columns(x), np.sort(x, 0))
     both = torch.cat([x, last[None]]).double().numpy()
     np.testing.assert_allclose(inner_products(x, last), both @ both.T, atol=1e-8)
+
+
+@pytest.mark.parametrize("length", [10, 100_000])
+@pytest.mark.parametrize("huge", [1e200, 1e306])
+def test_clipping_holds_a_float64_row_whose_square_overflows(length, huge):
+    x, state = torch.ones(4, length, dtype=torch.float64), None
+    x[0] = huge
+    for expected in (3 / 4, 15 / 16):
+        result = us.CenteredClipping(1e4)(x, state)
+        torch.testing.assert_close(result.value, torch.full_like(x[1], expected))
+        assert result.clipped.tolist() == [True, False, False, False]
+        state = result.state

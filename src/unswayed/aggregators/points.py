@@ -122,9 +122,12 @@ class Points:
     def distances_from_center(self) -> Floats:
         """As `distances_from(center)`, but it spares many plain rows their inner products."""
         basis = self.basis
-        if self.mix is not None or "gram" in vars(basis) or not is_compiled(basis.rows):
-            return self.distances_from(self.center)
-        return np.sqrt(squared_distances(basis.rows, basis.center))
+        if self.mix is None and "gram" not in vars(basis) and is_compiled(basis.rows):
+            return np.sqrt(squared_distances(basis.rows, basis.center))
+        # A float64 row's square can overflow. It is then infinitely far, and spoils no other.
+        with np.errstate(invalid="ignore", over="ignore"):
+            squares = self.gram.diagonal() - 2 * self.gram[-1] + self.gram[-1, -1]
+        return np.sqrt(np.where(np.isfinite(squares), np.maximum(squares, 0), np.inf))[:-1]
 
     def neighbors(self) -> NDArray[np.intp]:
         """For each point, all points from nearest to furthest, itself first."""
