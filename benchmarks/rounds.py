@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import unswayed as us
 
+device = "cuda" if torch.cuda.is_available() else "cpu"
 shards = [(torch.rand(3200, 1, 28, 28), torch.randint(10, (3200,))) for _ in range(17)]
 RULE = {
     "aggregator_info": {"name": "TrMean", "parameters": {"f": 3}},
@@ -15,7 +16,7 @@ RULE = {
 
 
 def peer_round(model, attack):
-    common = {"model_name": model, "device": "cpu", "learning_rate": 0.01, "weight_decay": 0.0}
+    common = {"model_name": model, "device": device, "learning_rate": 0.01, "weight_decay": 0.0}
     common |= {"milestones": [], "learning_rate_decay": 1.0, "optimizer_name": "SGD"}
     options = {"loss_name": "NLLLoss", "LabelFlipping": False, "nb_labels": 10, "momentum": 0.9}
     options |= {**common, "store_per_client_metrics": False}
@@ -42,9 +43,10 @@ for model, attack, poison, repeats in [
     ("fc_mnist", "Optimal_ALittleIsEnough", us.AdaptiveALIE(), 3),
 ]:
     rule = us.NearestNeighborMixing(us.TrimmedMean(3), 3)
-    network = getattr(byzfl.fed_framework.models, model)()
+    network = getattr(byzfl.fed_framework.models, model)().to(device)
     federation = us.Federation(
         network, shards, aggregator=rule, byzantine=3, poison=poison, lr=0.01
     )
-    times = take_turns({"ByzFL": peer_round(model, attack), "ours": federation.step}, repeats)
+    contenders = {"ByzFL": peer_round(model, attack), "ours": federation.step}
+    times = take_turns(contenders, repeats if device == "cpu" else 21)
     print_row(f"{model}, {attack}", times, "ByzFL")

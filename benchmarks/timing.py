@@ -6,10 +6,14 @@ import subprocess
 import sys
 import time
 
+import torch
+
 
 def milliseconds(function):
     began = time.perf_counter()
     function()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return 1000 * (time.perf_counter() - began)
 
 

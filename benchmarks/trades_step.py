@@ -17,7 +17,7 @@ CASES = [
 ]
 device = pick_device()
 if device.type == "cuda":
-    CASES.append(("wrn-34-10", (3, 32, 32), 128, 10))
+    CASES += [("resnet18", (3, 32, 32), 128, 10), ("wrn-34-10", (3, 32, 32), 128, 10)]
 
 
 def stepper(model, objective, x, y):
@@ -52,10 +52,10 @@ def tuned_peer_objective(model, steps):
 
 
 precisions = ["float32"]
-if device.type == "cuda" or has_fast_bfloat16("cpu"):
+if has_fast_bfloat16(device.type):
     precisions.append("bfloat16")
 else:
-    print("This CPU has no bfloat16 instructions, so only float32 is timed.")
+    print("This device has no bfloat16 instructions, so only float32 is timed.")
 for name, shape, batch, steps in CASES:
     x, y = torch.rand(batch, *shape, device=device), torch.randint(10, (batch,), device=device)
     model = us.make_model(name, shape, 10).to(device)
@@ -66,5 +66,5 @@ for name, shape, batch, steps in CASES:
     for precision in precisions:
         trades = us.TRADES(us.Linf(0.03), steps=steps, step_size=0.007, precision=precision)
         contenders[precision] = stepper(copy.deepcopy(model), trades, x, y)
-    times = take_turns(contenders, 30 if name == "mlp" else 3)
+    times = take_turns(contenders, 30 if name == "mlp" else 3 if device.type == "cpu" else 11)
     print_row(f"{name}, batch {batch}, {steps} steps", times, "torchattacks")

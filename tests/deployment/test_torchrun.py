@@ -61,6 +61,7 @@ def test_training_on_two_ranks_agrees_with_one(tmp_path, command, options):
         "steps": 2,
         "search_start": "uniform",
         "attack": "fgsm",
+        "device": "cpu",
         **options,
     }
     two, one = (
@@ -76,7 +77,7 @@ def test_training_on_two_ranks_agrees_with_one(tmp_path, command, options):
 def test_evaluation_on_two_ranks_agrees_with_one(tmp_path, digits_run, digits):
     x, y = digits.train.tensors()
     np.savez(tmp_path / "many.npz", x=x, y=y)
-    options = {"data": tmp_path / "many.npz", "attack": "quick"}
+    options = {"data": tmp_path / "many.npz", "attack": "quick", "device": "cpu"}
     two = on_two_ranks(tmp_path, "evaluate", digits_run, **options)
     assert (
         two["evaluation"]
@@ -85,7 +86,8 @@ def test_evaluation_on_two_ranks_agrees_with_one(tmp_path, digits_run, digits):
 
 
 def test_a_sweep_on_two_ranks_agrees_with_one(tmp_path):
-    (tmp_path / "s.toml").write_text('data = "digits"\nrounds = 10\n[sweep]\nlr = [0.01, 0.1, 0.3]')
+    recipe = 'data = "digits"\nrounds = 10\ndevice = "cpu"\n[sweep]\nlr = [0.01, 0.1, 0.3]'
+    (tmp_path / "s.toml").write_text(recipe)
     on_two_ranks(tmp_path, "sweep", "s.toml")
     sweep(read_recipe(tmp_path / "s.toml"), str(tmp_path / "one"), workers=1)
     assert (tmp_path / "two/table.md").read_text() == (tmp_path / "one/table.md").read_text()

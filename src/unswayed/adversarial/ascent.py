@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from unswayed.adversarial.frozen import FrozenModel
 from unswayed.adversarial.threats import Threat
 
 
@@ -28,11 +27,10 @@ def away_from(target: Tensor) -> Callable[[Tensor], Tensor]:
 
 @torch.no_grad()
 def ascend(
-    model: FrozenModel,
+    gradient: Callable[[Tensor], Tensor],
     threat: Threat,
     x: Tensor,
     start: Tensor,
-    slope: Callable[[Tensor], Tensor],
     step_sizes: Iterable[float],
     first_probe: Tensor | None = None,
 ) -> Tensor:
@@ -43,6 +41,6 @@ def ascend(
     points, probe = start, start if first_probe is None else first_probe
     project = threat.projector(x)
     for step_size in step_sizes:
-        _, gradient = model.gradient(probe, slope)
-        points = probe = project(torch.add(points, threat.ascent(gradient), alpha=step_size))
+        direction = threat.ascent(gradient(probe))
+        points = probe = project(torch.add(points, direction, alpha=step_size))
     return points

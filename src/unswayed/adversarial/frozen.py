@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import chain
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from unswayed.adversarial.ascent import away_from
 from unswayed.adversarial.packed import PackedConvolution, PackedLayer, PackedLinear, can_pack
 from unswayed.core.devices import Precision
 from unswayed.core.fastpath import FastLayers, FastModel, is_small
@@ -20,12 +23,17 @@ from unswayed.core.modules import has_layer, in_mode, without_ddp
 _VALUES_PER_THREAD, _LEAST_PER_THREAD = 51_200, 16
 
 
-class _Fold(NamedTuple):
-    """A convolution with the BatchNorm that follows it multiplied in."""
+class _Fold:
+    """A convolution, and the BatchNorm that follows it."""
 
-    source: Tensor
-    weight: Tensor
-    bias: Tensor
+    def __init__(self, source: Tensor, *rest: Any) -> None:
+        self.source, self.rest = source, rest
+
+    @cached_property
+    def weight_and_bias(self) -> tuple[Tensor, Tensor]:
+        """Multiplied out on first use, so that a recording of that pass includes it."""
+        with torch.no_grad():
+            return nn.utils.fuse_conv_bn_weights(self.source, *self.rest)
 
 
 class _FoldFinder(TorchFunctionMode):
@@ -50,16 +58,17 @@ class _FoldFinder(TorchFunctionMode):
             self.convolutions.append((result, args))
         return result
 
-    def folds(self) -> dict[int, _Fold]:
+    def folds(self, model: nn.Module) -> dict[int, _Fold]:
         """The folds, by the position of their convolution among the pass's convolutions."""
+        own = set(map(id, chain(model.parameters(), model.buffers(), [None])))
         found = {}
         for position, (output, call) in enumerate(self.convolutions):
             if id(output) in self.norms and self.reads[id(output)] == 1 and len(call) > 2:
-                (_, mean, variance), norm = self.norms[id(output)]
-                weight, bias = nn.utils.fuse_conv_bn_weights(
-                    call[1], call[2], mean, variance, norm["eps"], norm["weight"], norm["bias"]
-                )
-                found[position] = _Fold(call[1], weight, bias)
+                (_, *statistics), norm = self.norms[id(output)]
+                tensors, affine = (*call[1:3], *statistics), (norm["weight"], norm["bias"])
+                # A tensor that the pass computed may be another in the next pass.
+                if own.issuperset(map(id, tensors + affine)):
+                    found[position] = _Fold(*tensors, norm["eps"], *affine)
         return found
 
 
@@ -95,7 +104,7 @@ class _FrozenLayers(FastLayers):
         self.position += 1
         folded = fold is not None and fold.source is weight
         if fold is not None and folded:
-            weight, bias = fold.weight, fold.bias
+            weight, bias = fold.weight_and_bias
         usual = len(rest) == 4 and all(isinstance(part, tuple) for part in rest[:3])
         if usual and rest[3] == 1 and input.ndim == 4 and self._packable(input, weight, bias):
             output = self._packed(PackedConvolution, weight, bias, rest[:3])(input)
@@ -145,8 +154,7 @@ class FrozenModel(FastModel):
         if has_layer(model, nn.BatchNorm2d):
             with torch.no_grad(), finder:
                 model(sample[:2])
-        with torch.no_grad():
-            self.layers = _FrozenLayers(self.low_precision, finder.folds())
+        self.layers = _FrozenLayers(self.low_precision, finder.folds(model))
 
     def chunks(self, x: Tensor) -> int:
         """Into how many parts to split a batch, so that a CPU's activations stay in its cache."""
@@ -165,6 +173,11 @@ class FrozenModel(FastModel):
         detached = logits.detach()
         (gradient,) = torch.autograd.grad(logits, x, slope(detached), materialize_grads=True)
         return detached, gradient
+
+    def uphill(self, target: Tensor) -> Callable[[Tensor], Tensor]:
+        """The gradient, at any points, of a loss that grows away from the target distribution."""
+        slope = away_from(target)
+        return lambda points: self.gradient(points, slope)[1]
 
 
 @contextmanager

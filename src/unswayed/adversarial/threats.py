@@ -10,6 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from unswayed.core.devices import send
 from unswayed.core.errors import UnswayedError, require
 
 # Resizing and colour conversion leave pixels a rounding error outside their range.
@@ -114,7 +115,7 @@ class Threat(ABC):
 
     def sample(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """A random point of the set around each example."""
-        delta = self._unit_ball(x, generator).to(x.device)
+        delta = self._unit_ball(x, generator)
         return self.clip(x + self.epsilon * self.to_data_units(delta))
 
     def projector(self, x: Tensor) -> Callable[[Tensor], Tensor]:
@@ -150,9 +151,9 @@ class Threat(ABC):
 
 
 def draw_like(draw: Callable[..., Tensor], x: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Call `torch.rand` or `torch.randn` for x's shape, on the generator's own device."""
+    """Call `torch.rand` or `torch.randn` on the generator's own device, for a tensor like x."""
     device = x.device if generator is None else generator.device
-    return draw(x.shape, generator=generator, dtype=x.dtype, device=device)
+    return send(draw(x.shape, generator=generator, dtype=x.dtype, device=device), x.device)
 
 
 @dataclass(frozen=True)

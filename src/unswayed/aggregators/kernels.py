@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unswayed.core.devices import send
+
 T = TypeVar("T")
 
 # Sizes are in values. A path is chosen by size alone, so that a seed always gives the same run.
@@ -43,6 +45,10 @@ def _summed_over_columns(kernel: str, rows: Tensor, vector: Tensor | None) -> ND
         range(0, length, width),
     )
     return functools.reduce(np.add, parts)
+
+
+def like_rows(numbers: NDArray[np.float64], rows: Tensor) -> Tensor:
+    return send(torch.from_numpy(numbers).to(rows.dtype), rows.device)
 
 
 def is_compiled(rows: Tensor) -> bool:

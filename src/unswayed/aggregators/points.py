@@ -12,6 +12,7 @@ from unswayed.aggregators.kernels import (
     by_column_blocks,
     inner_products,
     is_compiled,
+    like_rows,
     squared_distances,
 )
 
@@ -52,7 +53,7 @@ class Basis:
     def combine(self, coefficients: Floats) -> Tensor:
         (used,) = coefficients[:-1].nonzero()
         span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
-        total = torch.from_numpy(coefficients[span]).to(self.rows) @ self.rows[span]
+        total = like_rows(coefficients[span], self.rows) @ self.rows[span]
         if self.center is not None and coefficients[-1]:
             total.add_(self.center, alpha=coefficients[-1])
         return total
@@ -145,11 +146,11 @@ class Points:
     def matrix(self) -> Tensor:
         """All coordinates of all points, which must not be changed."""
         rows = self.basis.whole_rows
-        return rows if self.mix is None else torch.from_numpy(self.mix).to(rows) @ rows
+        return rows if self.mix is None else like_rows(self.mix, rows) @ rows
 
     def by_coordinate(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply `reduce` to [points, coordinates] blocks that are small enough to stay in cache."""
         if self.mix is None:
             return by_column_blocks(self.basis.rows, reduce)
-        mix = torch.from_numpy(self.mix).to(self.basis.rows)
+        mix = like_rows(self.mix, self.basis.rows)
         return by_column_blocks(self.basis.rows, lambda block: reduce(mix @ block))

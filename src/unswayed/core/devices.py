@@ -5,7 +5,7 @@ import itertools
 from typing import Literal, get_args
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unswayed.core.errors import UnswayedError, require
 from unswayed.core.names import require_name
@@ -35,13 +35,20 @@ def device_of(model: nn.Module, default: torch.device | None = None) -> torch.de
     return default or torch.device("cpu")
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device. A copy to a GPU does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def check_precision(precision: str) -> None:
     require_name("precision", precision, get_args(Precision))
 
 
 @functools.cache
 def has_fast_bfloat16(device_type: str) -> bool:
-    """Emulated bfloat16 is slower than float32, and on CUDA it is untested and so opt-in."""
+    """Emulated bfloat16 is slower than float32."""
+    if device_type == "cuda":
+        return torch.version.hip is None and torch.cuda.is_bf16_supported(including_emulation=False)
     if device_type != "cpu":
         return False
     capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()

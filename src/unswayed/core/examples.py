@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from unswayed.core.devices import send
 from unswayed.core.errors import UnswayedError, require
 from unswayed.core.objective import as_labels
 
@@ -88,8 +89,8 @@ class Examples:
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         at, rows = indices if self.index is None else self.index[indices], self.rows
         # On bytes, index_select is several times faster than indexing.
-        x = rows.index_select(0, at.to(rows.device)) if isinstance(rows, Tensor) else rows[at]
-        return x / 255 if self.pixels else x, self.y[indices].to(x.device)
+        x = rows.index_select(0, send(at, rows.device)) if isinstance(rows, Tensor) else rows[at]
+        return x / 255 if self.pixels else x, send(self.y[indices], x.device)
 
     def subset(self, indices: Tensor) -> "Examples":
         index = indices if self.index is None else self.index[indices]
@@ -107,7 +108,12 @@ class Examples:
 
     def to(self, device: torch.device) -> "Examples":
         """Keep inputs that fit in memory on the device, so that no step waits for a copy."""
-        return replace(self, rows=self.rows.to(device)) if isinstance(self.rows, Tensor) else self
+        rows = self.rows
+        if isinstance(rows, JoinedRows) and device.type == "cuda" and rows.nbytes <= MEMORY_LIMIT:
+            rows = torch.cat([part.tensors()[0].to(device) for part in rows.parts])
+        if isinstance(rows, Tensor) and rows.nbytes <= MEMORY_LIMIT:
+            return replace(self, rows=rows.to(device))
+        return self
 
 
 class JoinedRows:
@@ -120,6 +126,10 @@ class JoinedRows:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.parts[0].first(1).tensors()[0].nbytes
+
     def __getitem__(self, indices: Tensor) -> Tensor:
         owner = torch.searchsorted(self.starts, indices, right=True) - 1
         taken = [
@@ -131,8 +141,8 @@ class JoinedRows:
 
 def join(parts: Sequence[Examples]) -> Examples:
     y = torch.cat([part.y.cpu() for part in parts])
-    indices = [part.index for part in parts if part.index is not None]
-    if len(indices) == len(parts) and all(part.rows is parts[0].rows for part in parts):
+    if all(part.rows is parts[0].rows for part in parts):
+        indices = [torch.arange(len(part)) if part.index is None else part.index for part in parts]
         return replace(parts[0], y=y, index=torch.cat(indices))
     return Examples(JoinedRows(parts), y)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from unswayed.core.errors import UnswayedError
+from unswayed.core.errors import UnswayedError, require
 
 T = TypeVar("T")
 
@@ -76,6 +76,12 @@ def launched_world(device: str = "auto") -> Iterator[World]:
         return
     on_gpu = device != "cpu" and torch.cuda.is_available()
     if on_gpu:
+        ranks, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+        require(
+            ranks <= gpus,
+            f"{ranks} processes need a GPU each, but this machine has {gpus}. "
+            f"Start {gpus} with --nproc-per-node, or add --device cpu.",
+        )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     try:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unswayed.core.devices import send
+
 
 @dataclass(frozen=True)
 class ShiftAndFlip:
@@ -16,10 +18,11 @@ class ShiftAndFlip:
 
     def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
         count, _, height, width = x.shape
-        top, left = torch.randint(2 * self.shift + 1, (2, count), generator=generator).to(x.device)
+        corners = torch.randint(2 * self.shift + 1, (2, count), generator=generator)
+        top, left = send(corners, x.device)
         windows = F.pad(x, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
         x = windows[torch.arange(count, device=x.device), :, top, left]
         if not self.flip:
             return x
-        mirrored = (torch.rand(count, 1, 1, 1, generator=generator) < 0.5).to(x.device)
+        mirrored = send(torch.rand(count, 1, 1, 1, generator=generator) < 0.5, x.device)
         return torch.where(mirrored, x.flip(3), x)

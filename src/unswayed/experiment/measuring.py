@@ -22,7 +22,7 @@ from unswayed.experiment.saved import SavedModel
 from unswayed.federated.ledger import Ledger
 
 _CURVE_EXAMPLES = 200
-_BATCH_VALUES = 1 << 17
+_CPU_BATCH_VALUES, _GPU_BATCH_VALUES = 1 << 17, 1 << 21
 
 
 def fingerprint(data: Data) -> str:
@@ -34,8 +34,9 @@ def fingerprint(data: Data) -> str:
 
 @torch.no_grad()
 def logits_of(model: nn.Module, examples: Examples) -> torch.Tensor:
-    size = max(_BATCH_VALUES // examples.first(1).tensors()[0].numel(), 16)
     fast, like = FastModel(model, "float32"), next(model.parameters(), torch.zeros(()))
+    values = _GPU_BATCH_VALUES if like.is_cuda else _CPU_BATCH_VALUES
+    size = max(values // examples.first(1).tensors()[0].numel(), 16)
     with in_mode(model, training=False):
         return torch.cat([fast(x.to(like)).cpu() for x, _ in examples.batches(size)])
 

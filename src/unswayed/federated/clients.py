@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from unswayed.core import flat
+from unswayed.core.devices import send
 from unswayed.core.errors import require
-from unswayed.core.examples import Examples
+from unswayed.core.examples import Examples, join
 from unswayed.core.objective import Objective
 from unswayed.core.seeding import borrowed_global_stream, stream
-from unswayed.federated.gradients import Batch, batched_gradients, batching_pays, gradient
+from unswayed.federated.gradients import Batches, batched_gradients, batching_pays, gradient
 
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 # Gradient values to hold at once, which bounds the memory that batching adds.
-_BATCHED_VALUES = 4_000_000
+_CPU_BATCHED_VALUES, _GPU_BATCHED_VALUES = 4_000_000, 200_000_000
 
 
 @dataclass(frozen=True)
@@ -72,13 +75,20 @@ class Clients:
         self.statistics = flat.running_statistics(model)
         self.length = flat.count(self.weights)
         self.messages = blank_messages(model, len(shards)) if messages is None else messages
+        self.starts = [0, *accumulate(map(len, shards))]
         self.batched = len(shards) > 1 and training.local_steps == 1 and batching_pays(model)
+
+    @cached_property
+    def pool(self) -> Examples:
+        """All shards in turn, so that one gather fetches many clients' batches."""
+        return join(self.shards).to(self.messages.device)
 
     def step(self, round: int, first: bool, active: Sequence[int] | None = None) -> Tensor:
         """Update the rows of the `active` clients (all by default), and return their losses."""
         active = range(len(self.shards)) if active is None else active
         share = 1.0 if first else 1 - self.training.momentum
-        size = max(_BATCHED_VALUES // self.length, 1)
+        values = _GPU_BATCHED_VALUES if self.messages.is_cuda else _CPU_BATCHED_VALUES
+        size = max(values // self.length, 1)
         losses = [self.messages.new_zeros(0)]
         for start in range(0, len(active), size):
             losses.append(self._step_group(round, active[start : start + size], share))
@@ -86,7 +96,7 @@ class Clients:
 
     def _step_group(self, round: int, group: Sequence[int], share: float) -> Tensor:
         if self.batched:
-            batches = [self._batch(round, client) for client in group]
+            batches = self._batches(round, group)
             try:
                 gradients, losses = batched_gradients(self.model, self.training.objective, batches)
             except RuntimeError:  # A real fault is raised again by the loop below.
@@ -97,7 +107,7 @@ class Clients:
                 else:
                     for position, client in enumerate(group):
                         self._blend(client, [g[position] for g in gradients], share)
-                return losses
+                return losses.clone()
         return torch.stack([self._step_alone(round, client, share) for client in group])
 
     def _step_alone(self, round: int, client: int, share: float) -> Tensor:
@@ -107,31 +117,38 @@ class Clients:
         keys = (round, self.numbers[client], "model")
         try:
             with borrowed_global_stream(training.seed, *keys, device=self.messages.device):
-                latest, loss = gradient(self.model, training.objective, self._batch(round, client))
-                total = latest
+                batch = self._batches(round, [client])
+                latest, loss = gradient(self.model, training.objective, batch)
+                total = [g.clone() for g in latest] if training.local_steps > 1 else latest
+                loss = loss.clone()
                 for step in range(1, training.local_steps):
                     with torch.no_grad():
                         torch._foreach_add_(self.weights, latest, alpha=-training.local_lr)
-                    batch = self._batch(round, client, step)
+                    batch = self._batches(round, [client], step)
                     latest, _ = gradient(self.model, training.objective, batch)
-                    total = list(torch._foreach_add(total, latest))
+                    torch._foreach_add_(total, latest)
             self._blend(client, total, share)
             self.messages[client, self.length :] = flat.flatten(self.statistics)
         finally:
             flat.assign(changed, before)
         return loss
 
-    def _batch(self, round: int, client: int, step: int = 0) -> Batch:
-        shard, training = self.shards[client], self.training
-        generator = stream(training.seed, round, self.numbers[client], "batch", step)
-        x, y = shard.take(torch.randint(len(shard), (training.batch_size,), generator=generator))
-        dtype = self.weights[0].dtype if x.is_floating_point() else x.dtype
-        x, y = x.to(self.messages.device, dtype), y.to(self.messages.device)
-        return Batch(
-            x if training.augment is None else training.augment(x, generator), y, generator
+    def _batches(self, round: int, group: Sequence[int], step: int = 0) -> Batches:
+        training, device = self.training, self.messages.device
+        generators = [stream(training.seed, round, self.numbers[c], "batch", step) for c in group]
+        chosen = [
+            torch.randint(*self.starts[c : c + 2], (training.batch_size,), generator=generator)
+            for c, generator in zip(group, generators, strict=True)
+        ]
+        x, y = (
+            send(tensor, device).unflatten(0, (len(group), -1))
+            for tensor in self.pool.take(torch.cat(chosen))
         )
+        x = x.to(self.weights[0].dtype) if x.is_floating_point() else x
+        if training.augment is not None:
+            x = torch.stack(list(map(training.augment, x, generators)))
+        return Batches(x, y, generators)
 
     def _blend(self, rows: int | slice, gradients: Sequence[Tensor], share: float) -> None:
         momenta = flat.pieces(self.messages[rows, : self.length], self.weights)
-        for momentum, latest in zip(momenta, gradients, strict=True):
-            momentum.lerp_(latest.to(momentum.dtype), share)
+        torch._foreach_lerp_(momenta, [g.to(self.messages.dtype) for g in gradients], share)

@@ -128,12 +128,12 @@ class Federation:
         """Play one round."""
         first = self.round == 0
         losses = self.clients.step(self.round, first, self._active())
-        total, count = self.world.add_up(torch.tensor([float(losses.sum()), len(losses)]))
-        self.loss = float(total / count)
         self.world.exchange_rows(self.messages[: self.honest])
         if self.byzantine:
             self.liars.step(self.round, first)
             self._forge()
+        total, count = self.world.add_up(torch.tensor([float(losses.sum()), len(losses)]))
+        self.loss = float(total / count)
         return self.server.step(self.messages)
 
     def _active(self) -> list[int] | None:
@@ -158,7 +158,8 @@ class Federation:
         lies[:, :length], self.memory = self.poison.forge(known, self.memory)
         if self.poison.trains:
             lies[:, length:] = self.liars.messages[:, length:]
-        else:  # Liars with no statistics of their own claim reversed means and negative variances.
+        elif self.server.statistics:
+            # Liars with no statistics of their own claim reversed means and negative variances.
             lies[:, length:] = -honest[:, length:].sum(0)
 
     def state_dict(self) -> dict[str, Any]:

@@ -43,7 +43,9 @@ class Knowledge:
     @cached_property
     def deviation(self) -> Tensor:
         """The honest standard deviation of each coordinate."""
-        # Row by row is several times faster than Tensor.std across rows.
+        if self.honest.is_cuda:
+            return self.honest.std(0, correction=int(len(self.honest) > 1))
+        # On a CPU, row by row is several times faster.
         squares = torch.zeros_like(self.mean)
         for row in self.honest:
             offset = row - self.mean

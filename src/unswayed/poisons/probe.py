@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unswayed.aggregators.kernels import like_rows
 from unswayed.aggregators.points import Basis, Floats, Points
 from unswayed.poisons.base import Knowledge
 
@@ -63,7 +64,7 @@ class Probe:
         fans = fans if self.known.liars > 1 else (0.0,)
         _, octave, fan = max(self._search(spread, fan) for fan in fans)
         mix = self._mix(spread * 2**octave, fan)[self.honest :, self.honest :]
-        return self.known.mean + torch.from_numpy(mix).to(self.extras) @ self.extras
+        return self.known.mean + like_rows(mix, self.extras) @ self.extras
 
     def _search(self, spread: float, fan: float) -> tuple[float, float, float]:
         """A coarse grid, then bisection towards the edge at which the rule starts to refuse."""

@@ -50,11 +50,17 @@ class BinaryTRADES(AdversarialObjective):
         with torch.no_grad(), frozen(model, x, self.precision) as fixed:
             clean = score(fixed(x))
             inward = torch.where(clean >= 0, 1.0, -1.0)[:, None] * clean.new_tensor([1, -1])
-            sizes = self.step_sizes()
-            lowest = ascend(fixed, self.threat, x, start, lambda logits: inward, sizes)
+
+            def furthest(slope: Tensor) -> Tensor:
+                def gradient(points: Tensor) -> Tensor:
+                    return fixed.gradient(points, lambda logits: slope)[1]
+
+                return ascend(gradient, self.threat, x, start, self.step_sizes())
+
+            lowest = furthest(inward)
             if (self.phi(torch.linspace(-50, 50, 1001, dtype=torch.float64)).diff() <= 0).all():
                 return lowest
-            highest = ascend(fixed, self.threat, x, start, lambda logits: -inward, sizes)
+            highest = furthest(-inward)
             low, high = (self.phi(clean * score(fixed(p)) / self.lam) for p in (lowest, highest))
             lowest[high > low] = highest[high > low]
             return lowest

@@ -25,9 +25,9 @@ from unswayed.core.modules import without_ddp
 from unswayed.core.seeding import borrowed_global_stream, stream
 from unswayed.core.world import ALONE, World
 
-_BLOCK_EXAMPLES = 500
 _BLOCK_VALUES = 1 << 24
-_BATCH_VALUES = 1 << 17
+# The most examples in a block, and values in a batch. A GPU takes as long over few as over many.
+_CPU_SIZES, _GPU_SIZES = (500, 1 << 17), (5000, 1 << 21)
 _KEPT_BYTES = 1 << 28
 # What bfloat16 may get wrong, as a share of the logits' size. Nearer misses are checked exactly.
 _BFLOAT16_ROUNDING = 0.01
@@ -73,11 +73,12 @@ def evaluate(
     stages, examples = as_stages(attack), as_examples(data)
     require(len(examples), "There are no examples to evaluate.")
     values = max(examples.first(1).tensors()[0].numel(), 1)
-    size = min(_BLOCK_EXAMPLES, max(_BLOCK_VALUES // values, 32))
+    block_examples, batch_values = _GPU_SIZES if device_of(model).type == "cuda" else _CPU_SIZES
+    size = min(block_examples, max(_BLOCK_VALUES // values, 32))
     blocks = torch.arange(len(examples)).tensor_split(math.ceil(len(examples) / size))
     for block in blocks:  # Bad data is refused before any time is spent.
         threat.check(examples.take(block)[0])
-    batch_size = batch_size or min(max(_BATCH_VALUES // values, 16), 512)
+    batch_size = batch_size or min(max(batch_values // values, 16), batch_values >> 8)
     job = _Job(_widened(without_ddp(model)), threat, stages, batch_size, precision, seed)
 
     mine = list(enumerate(blocks))[world.share(len(blocks))]

@@ -3,23 +3,27 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Literal, Self, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unswayed.adversarial.ascent import ascend, away_from
-from unswayed.adversarial.frozen import FrozenModel, frozen
+from unswayed.adversarial.ascent import ascend
+from unswayed.adversarial.frozen import FrozenModel
+from unswayed.adversarial.recorded import RecordedModel
 from unswayed.adversarial.threats import Threat, draw_like
 from unswayed.core.devices import Precision, check_precision
 from unswayed.core.errors import require
 from unswayed.core.fastpath import FastModel
-from unswayed.core.modules import without_ddp
+from unswayed.core.graphs import recorded
+from unswayed.core.modules import in_mode, without_ddp
 from unswayed.core.names import require_name
 from unswayed.core.objective import UNLABELED, as_labels, check_smoothing
 
 Start = Literal["near", "uniform"]
+Searched = FrozenModel | RecordedModel
 
 _NEAR_NOISE = 0.001
 _NEAR_MAGNIFICATION = 16.0
@@ -85,24 +89,29 @@ class AdversarialObjective(ABC):
         x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
         if self.start == "uniform":
             return self.threat.sample(x, generator)
-        noise = self.threat.to_data_units(draw_like(torch.randn, x, generator).to(x.device))
+        noise = self.threat.to_data_units(draw_like(torch.randn, x, generator))
         return self.threat.project(x, x + _NEAR_NOISE * noise)
 
     def search(self, model: nn.Module, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
         # Lightning and others validate under inference mode, where no gradient can be taken.
-        with torch.inference_mode(False), torch.no_grad():
+        model = without_ddp(model)
+        with torch.inference_mode(False), torch.no_grad(), in_mode(model, training=False):
             tensors = x.detach().to(start.dtype, copy=True), as_labels(y), start.clone()
-            with frozen(model, x.detach().clone(), self.precision) as fixed:
-                chunks = zip(*(t.tensor_split(fixed.chunks(x)) for t in tensors), strict=True)
-                return torch.cat([self._search_chunk(fixed, *chunk) for chunk in chunks])
+            sample = x.detach().clone()
+            record = partial(RecordedModel, model, sample.to(start.dtype), self.precision)
+            if replayed := recorded(model, ("search", self.precision), x, record):
+                return self._search_chunk(replayed, *tensors)
+            fixed = FrozenModel(model, sample, self.precision)
+            chunks = zip(*(t.tensor_split(fixed.chunks(x)) for t in tensors), strict=True)
+            return torch.cat([self._search_chunk(fixed, *chunk) for chunk in chunks])
 
-    def _search_chunk(self, model: FrozenModel, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
+    def _search_chunk(self, model: Searched, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
         # bfloat16 rounds by more than a near start moves, which would make the first step random
         # and the search weaker. A longer look the same way gives its direction.
         drowned = model.low_precision and self.start == "near"
         probe = x + _NEAR_MAGNIFICATION * (start - x) if drowned else None
-        slope = away_from(self._target(model, x, y))
-        return ascend(model, self.threat, x, start, slope, self.step_sizes(), probe)
+        gradient = model.uphill(self._target(model, x, y))
+        return ascend(gradient, self.threat, x, start, self.step_sizes(), probe)
 
     @abstractmethod
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, perturbed: Tensor) -> Tensor:
@@ -124,10 +133,10 @@ class AdversarialObjective(ABC):
             final_step_size=sizes[-1] * factor,
         )
 
-    def _target(self, model: FrozenModel, x: Tensor, y: Tensor) -> Tensor:
+    def _target(self, model: Searched, x: Tensor, y: Tensor) -> Tensor:
         """The distribution that the search moves away from: the label, or else the prediction."""
         unlabeled = y == UNLABELED
-        if unlabeled.any():
+        if isinstance(model, RecordedModel) or unlabeled.any():
             logits = model(x)
             y = torch.where(unlabeled, logits.argmax(1), y)
         else:

@@ -4,9 +4,9 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor, nn
 
-from unswayed.adversarial.frozen import FrozenModel
 from unswayed.adversarial.objectives.base import (
     AdversarialObjective,
+    Searched,
     Start,
     check_beta,
     kl_divergence,
@@ -40,5 +40,5 @@ class TRADES(AdversarialObjective):
         natural = labeled_cross_entropy(clean, as_labels(y), self.label_smoothing)
         return natural + self.beta * kl_divergence(clean, attacked).mean()
 
-    def _target(self, model: FrozenModel, x: Tensor, y: Tensor) -> Tensor:
+    def _target(self, model: Searched, x: Tensor, y: Tensor) -> Tensor:
         return model(x).softmax(1)

@@ -1,0 +1,82 @@
+"""Rules, poisons and clients must do on a GPU what they do on a CPU."""
+
+import copy
+
+import pytest
+import torch
+from helpers import conv_net
+from torch import nn
+
+import unswayed as us
+from unswayed.aggregators import RULES
+from unswayed.core import graphs
+from unswayed.experiment.methods import make_poison, make_rule
+from unswayed.poisons import POISONS
+
+EXACT = us.Standard(precision="float32")
+NAMES = [*RULES, "arc+nnm+trimmed-mean", "bucketing+median"]
+
+
+def play(model, digits, rounds=4, **options):
+    shards = [shard.tensors() for shard in us.partition(digits.train, 5)]
+    federation = us.Federation(model, shards, **{"objective": EXACT, "lr": 0.02, **options})
+    federation.run(rounds)
+    return federation.messages.cpu()
+
+
+def check_close(found, expected, tolerance):
+    found, expected = (rows.nan_to_num(0, 0, 0).double() for rows in (found, expected))
+    assert ((found - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("length", [30, 400_003])
+def test_every_rule_agrees_with_the_cpu(name, length):
+    radius = 4.0 * length**0.5 if name in ("screening", "centered-clipping") else None
+    rule, states = make_rule(name, radius, 2), [None, None]
+    for round in range(3):
+        x = torch.randn(11, length) * torch.linspace(0.5, 3, 11)[:, None] + 0.3
+        x[3, 5] = torch.nan if round == 1 else 0
+        here, there = rule(x, states[0]), rule(x.cuda(), states[1])
+        states = [here.state, there.state]
+        torch.testing.assert_close(there.value, here.value.cuda(), atol=1e-4, rtol=1e-4)
+        assert there.reasons == here.reasons
+
+
+@pytest.mark.parametrize("name", POISONS)
+def test_every_poison_agrees_with_the_cpu(name, digits):
+    model, options = us.make_model("mlp", (1, 8, 8), 10), {"poison": make_poison(name)}
+    found = play(copy.deepcopy(model).cuda(), digits, byzantine=2, **options)
+    check_close(found, play(model, digits, byzantine=2, **options), 0.02)
+
+
+def normalised():
+    model = conv_net(10)
+    model.dropout = nn.Identity()
+    return model
+
+
+@pytest.mark.parametrize("name", ["mlp", "small-cnn", "batch-norm"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"local_steps": 3},
+        {"participation": 0.6},
+        {"objective": us.TRADES(us.L2(0.5), steps=2, start="uniform", precision="float32")},
+    ],
+    ids=lambda options: "".join(options),
+)
+def test_replayed_clients_agree_with_the_cpu(name, options, digits, replays):
+    model = normalised() if name == "batch-norm" else us.make_model(name, (1, 8, 8), 10)
+    found = play(copy.deepcopy(model).cuda(), digits, **options)
+    assert replays
+    check_close(found, play(model, digits, **options), 0.02)
+
+
+def test_replayed_dropout_draws_what_plain_dropout_draws(digits, replays, monkeypatch):
+    model = us.make_model("mlp", (1, 8, 8), 10, dropout=0.5).cuda()
+    found = play(copy.deepcopy(model), digits)
+    assert replays
+    monkeypatch.setattr(graphs, "_snapshot", lambda *arguments: None)
+    check_close(found, play(model, digits), 1e-4)
