@@ -20,5 +20,12 @@ def peak_after(updates):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def report(form, updates):
+    print(f"20 × 10,000,000 {form}: {(peak_after(updates) - before) / x.nbytes:.0%} of it again")
+
+
 before = peak_after(x[:, :50_000].clone())  # This loads the kernels.
-print(f"20 × 10,000,000: {(peak_after(x) - before) / x.nbytes:.0%} of the input again")
+report("as a matrix", x)
+report("as state dicts", [dict(enumerate(row.chunk(50))) for row in x])
+x[3, 0] = torch.nan
+report("with a NaN", x)

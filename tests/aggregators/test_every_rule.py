@@ -1,6 +1,7 @@
 """One table of rules drives every test here."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import plain_rules as plain
@@ -73,6 +74,35 @@ def test_long_rows_take_the_fast_kernels_and_agree(rule):
     short, long = rule(x), rule(x.repeat(1, copies) * scale)
     torch.testing.assert_close(long.value / scale, short.value.repeat(copies), atol=1e-4, rtol=1e-4)
     assert long.kept.equal(short.kept)
+
+
+@each(ALL)
+@pytest.mark.parametrize("form", ["dicts", "a NaN row", "strided", "bfloat16"])
+def test_large_updates_that_are_no_plain_matrix_agree_with_one(rule, form):
+    x, states = uneven_rows(400_000).mul(0.01).bfloat16().float(), [None, None]
+    parts = [row.split([3, 0, 120_000, 279_997]) for row in x]
+    given = {
+        "dicts": [{"a": a, "b": b, "c": c.view(300, 400), "d": d} for a, b, c, d in parts],
+        "a NaN row": torch.cat([x, torch.full_like(x[:1], torch.nan)]),
+        "strided": torch.cat([x, x], dim=1)[:, :400_000],
+        "bfloat16": x.bfloat16(),
+    }[form]
+    plain_rule = one_liar_fewer(rule) if form == "a NaN row" else rule
+    for _ in range(2):
+        found, expected = rule(given, states[0]), plain_rule(x, states[1])
+        states = [found.state, expected.state]
+        parts = found.value.values() if form == "dicts" else [found.value]
+        value = torch.cat([part.flatten().float() for part in parts])
+        tolerance = 1e-2 if form == "bfloat16" else 1e-5
+        assert (value - expected.value).norm() <= tolerance * expected.value.norm()
+        assert found.kept[:N].equal(expected.kept)
+
+
+def one_liar_fewer(rule):
+    changes = {"tolerate": F - 1} if hasattr(rule, "tolerate") else {}
+    if hasattr(rule, "rule"):
+        changes["rule"] = one_liar_fewer(rule.rule)
+    return dataclasses.replace(rule, **changes)
 
 
 @each(ROBUST)

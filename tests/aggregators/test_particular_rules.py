@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unswayed as us
-from unswayed.aggregators.kernels import inner_products, sort_columns
+from unswayed.aggregators.kernels import inner_products
+from unswayed.aggregators.sorting import sort_columns
 
 
 def test_screening_keeps_a_ball_of_half_the_clients():
@@ -71,12 +72,13 @@ def test_combinatorial_rules_refuse_what_cannot_finish():
         us.MDA(30)(torch.zeros(100, 2))
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 7, 16, 20, 33, 64, 70])
-def test_kernels_match_numpy(rows):
-    x, last = torch.randn(rows, 300_000 // rows + 1), torch.randn(300_000 // rows + 1)
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 16, 20, 33, 64, 70, 450])
+@pytest.mark.parametrize("values", [3000, 100_000, 600_000])
+def test_kernels_match_numpy(rows, values):
+    x, (last, other) = torch.randn(rows + 2, values // rows + 1).split([rows, 2])
     np.testing.assert_array_equal(sort_columns(x), np.sort(x, 0))
-    both = torch.cat([x, last[None]]).double().numpy()
-    np.testing.assert_allclose(inner_products(x, last), both @ both.T, atol=1e-8)
+    wide = torch.vstack([x, last, other]).double().numpy()
+    np.testing.assert_allclose(inner_products(x, last, other), wide[:-1] @ wide.T, atol=1e-8)
 
 
 @pytest.mark.parametrize("length", [10, 100_000])

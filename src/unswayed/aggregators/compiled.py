@@ -19,23 +19,27 @@ def _aligned_zeros(size: int) -> Any:
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-def gram(rows: Any, last: Any, begin: int, end: int) -> Any:
-    """The float64 Gram matrix of the rows and `last`, over a range of columns.
+def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
+    """The float64 Gram matrix of the rows and `last`, and their products with `other`.
 
     BLAS is several times slower on so few rows. Nine sums at once keep the loads few.
     """
     count = len(rows) + 1
     padded = (count + 2) // 3 * 3
     block = _aligned_zeros(padded * _WIDTH).reshape(padded, _WIDTH)
-    sums = np.zeros((padded, padded))
+    sums, along = np.zeros((padded, padded + 1)), np.zeros(count)
     for start in range(begin, end, _WIDTH):
         stop = min(start + _WIDTH, end)
         if stop - start < _WIDTH:
             block[:] = 0
         for i in range(count if len(last) else count - 1):
             source = rows[i, start:stop] if i < count - 1 else last[start:stop]
+            beside, total = other[start:stop] if len(other) else source, 0.0
             for k in range(len(source)):
-                block[i, k] = source[k]
+                value = np.float64(source[k])
+                block[i, k] = value
+                total += value * beside[k]
+            along[i] += total
         for i in range(0, padded, 3):
             for j in range(0, i + 1, 3):
                 s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
@@ -50,7 +54,8 @@ def gram(rows: Any, last: Any, begin: int, end: int) -> Any:
     for i in range(count):
         for j in range(i):
             sums[j, i] = sums[i, j]
-    return sums[:count, :count]
+        sums[i, count] = along[i] if len(other) else 0
+    return sums[:count, : count + 1]
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})

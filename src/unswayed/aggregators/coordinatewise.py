@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unswayed.aggregators.kernels import mean_of_rows, sort_columns, sorted_median
 from unswayed.aggregators.points import Points
 from unswayed.aggregators.rule import Decision, Rule, State, Tolerant
+from unswayed.aggregators.sorting import mean_of_rows, sort_columns, sorted_median
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unswayed.aggregators.points import Floats, Points
+from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.points import Points
 from unswayed.aggregators.rule import Decision, Rule, State
 from unswayed.aggregators.screening import reach
 from unswayed.core.errors import require

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from unswayed.aggregators.basis import Mask
 from unswayed.aggregators.centered_clipping import clipped_step, clipping_factors
 from unswayed.aggregators.geometric_median import weiszfeld
-from unswayed.aggregators.points import Floats, Mask, Points
+from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.points import Points
 from unswayed.aggregators.rule import Decision, Rule, State
 from unswayed.aggregators.screening import reach
 

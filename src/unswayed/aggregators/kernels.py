@@ -1,4 +1,8 @@
-"""The few loops that read every coordinate of the updates."""
+"""The few loops that read every coordinate of the updates.
+
+Small inputs go through NumPy, whose calls cost least, and large ones a block at a time. A path is
+chosen by size alone, so that a seed always gives the same run.
+"""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -10,128 +14,150 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unswayed.aggregators.gathered import Gathered, Rows, columns, size_of
 from unswayed.core.devices import send
 
 T = TypeVar("T")
+Floats = NDArray[np.float64]
 
-# Sizes are in values. A path is chosen by size alone, so that a seed always gives the same run.
+# Sizes are in values.
+_SMALL = 1 << 16
 _CPU_BLOCK = 1 << 19
 _GPU_BLOCK = 1 << 25
 _WORTH_COMPILING = 1 << 18
 _WORTH_A_THREAD = 1 << 22
 _COMPILED_GRAM_ROWS = 400
-_COMPILED_SORT_ROWS = 64
+_GPU_CHUNK = 512
 
 
-def _block_width(rows: Tensor) -> int:
-    return max((_CPU_BLOCK if rows.is_cpu else _GPU_BLOCK) // len(rows), 512)
+def is_small(rows: Rows) -> bool:
+    return rows.is_cpu and size_of(rows) < _SMALL
 
 
-def _in_threads(work: Callable[[int], T], starts: range) -> Iterable[T]:
-    if len(starts) == 1 or torch.get_num_threads() == 1:
-        return map(work, starts)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return pool.map(work, starts)
+def is_compiled(rows: Rows) -> bool:
+    return rows.is_cpu and size_of(rows) >= _WORTH_COMPILING
 
 
-def _summed_over_columns(kernel: str, rows: Tensor, vector: Tensor | None) -> NDArray[np.float64]:
-    from unswayed.aggregators import compiled
-
-    count, length = rows.shape
-    arrays = rows.numpy(), (rows[0, :0] if vector is None else vector).numpy()
-    width = max(_WORTH_A_THREAD // count, 1)
-    parts = _in_threads(
-        lambda start: getattr(compiled, kernel)(*arrays, start, min(start + width, length)),
-        range(0, length, width),
-    )
-    return functools.reduce(np.add, parts)
-
-
-def like_rows(numbers: NDArray[np.float64], rows: Tensor) -> Tensor:
+def like_rows(numbers: Floats, rows: Rows) -> Tensor:
     return send(torch.from_numpy(numbers).to(rows.dtype), rows.device)
 
 
-def is_compiled(rows: Tensor) -> bool:
-    return rows.is_cpu and rows.numel() >= _WORTH_COMPILING
+def _whole(rows: Rows) -> Tensor:
+    return columns(rows, 0, rows.shape[1])
 
 
-def squared_distances(rows: Tensor, point: Tensor | None) -> NDArray[np.float64]:
-    """From each row to the point, or to zero, in one read. Only for rows that `is_compiled`."""
-    return _summed_over_columns("squared_distances", rows.contiguous(), point)
+def _block_width(rows: Rows) -> int:
+    return max((_CPU_BLOCK if rows.is_cpu else _GPU_BLOCK) // len(rows), 512)
 
 
-def inner_products(rows: Tensor, last: Tensor | None) -> NDArray[np.float64]:
-    """The Gram matrix of the rows and one more vector, or zero in its place.
+def _over_blocks(rows: Rows, width: int, work: Callable[[int, int], T]) -> Iterable[T]:
+    """`work(start, stop)` for each run of columns, in threads where that pays."""
+    length, threads = rows.shape[1], torch.get_num_threads()
+    starts = range(0, max(length, 1), width)
+    stops = [min(start + width, length) for start in starts]
+    if threads == 1 or not rows.is_cpu or size_of(rows) <= _WORTH_A_THREAD:
+        return map(work, starts, stops)
+    with ThreadPoolExecutor(threads) as pool:
+        shares = np.array_split(np.array([starts, stops]), threads, axis=1)
+        done = pool.map(lambda share: list(map(work, *share.tolist())), shares)
+    return (result for results in done for result in results)
 
-    float32 would lose the distance between rows that are close for their size, and overflow on
-    a finite 1e30. So each block is widened to float64 while it is in cache.
+
+def _compiled_sum(name: str, rows: Rows, *vectors: Tensor | None) -> Floats:
+    from unswayed.aggregators import compiled
+
+    kernel, none = getattr(compiled, name), torch.empty(0, dtype=rows.dtype)
+    arrays = [(none if vector is None else vector).numpy() for vector in vectors]
+    in_place = isinstance(rows, Tensor) and rows.is_contiguous()
+
+    def work(start: int, stop: int) -> Floats:
+        if in_place:
+            return kernel(_whole(rows).numpy(), *arrays, start, stop)
+        block = columns(rows, start, stop).contiguous().numpy()
+        return kernel(block, *(array[start:stop] for array in arrays), 0, stop - start)
+
+    width = max(_WORTH_A_THREAD // len(rows), 1) if in_place else 2 * _block_width(rows)
+    return functools.reduce(np.add, _over_blocks(rows, width, work))
+
+
+def squared_distances(rows: Rows, point: Tensor | None) -> Floats:
+    """From each row to the point, or to zero, in one read. Only for rows on a CPU."""
+    if is_compiled(rows):
+        return _compiled_sum("squared_distances", rows, point)
+    offsets = _whole(rows).numpy().astype(np.float64)
+    if point is not None:
+        offsets -= point.numpy()
+    return np.einsum("ij,ij->i", offsets, offsets)
+
+
+def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None) -> Floats:
+    """The Gram matrix of the rows and `last`, then a column of their products with `other`.
+
+    A vector that is None counts as zero. float32 would lose the distance between rows that are
+    close for their size, and overflow on a finite 1e30. So each block is widened while in cache.
     """
-    count, length = rows.shape
+    count = len(rows)
     if is_compiled(rows) and count <= _COMPILED_GRAM_ROWS:
-        return _summed_over_columns("gram", rows.contiguous(), last)
-    width, gram = _block_width(rows), None
-    for start in range(0, length, width):
-        block = rows.new_empty(count + 1, min(width, length - start), dtype=torch.float64)
-        block[:-1] = rows[:, start : start + width]
-        block[-1] = 0 if last is None else last[start : start + width]
-        gram = block @ block.T if gram is None else gram.addmm_(block, block.T)
-    return np.zeros((count + 1, count + 1)) if gram is None else gram.cpu().numpy()
+        return _compiled_sum("gram", rows, last, other)
+    if is_small(rows):
+        wide = np.empty((count + 2, rows.shape[1]))
+        wide[:count] = _whole(rows).numpy()
+        wide[-2], wide[-1] = (0 if vector is None else vector.numpy() for vector in (last, other))
+        with np.errstate(all="ignore"):
+            return np.dot(wide, wide.T)[:-1]
+
+    def products(start: int) -> Tensor:
+        block = columns(rows, start, start + width)
+        used = block.shape[1]
+        # On a GPU, one product of so few rows would leave most processors idle.
+        chunks = 1 if rows.is_cpu else -(-used // max(_GPU_CHUNK, count**2))
+        wide = block.new_empty(count + 2, used + -used % chunks, dtype=torch.float64)
+        wide[:count, :used], wide[:, used:] = block, 0
+        for row, vector in zip(wide[count:, :used], (last, other), strict=True):
+            row[:] = 0 if vector is None else vector[start : start + width]
+        wide = wide.view(count + 2, chunks, -1).transpose(0, 1)
+        return (wide @ wide.mT).sum(0)
+
+    width = _block_width(rows)
+    total = functools.reduce(torch.add, map(products, range(0, rows.shape[1], width)))
+    return total[:-1].cpu().numpy()
 
 
-def by_column_blocks(rows: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+def finite_rows(rows: Rows) -> NDArray[np.bool_]:
+    if is_small(rows):
+        return np.logical_and.reduce(np.isfinite(_whole(rows).numpy()), axis=1)
+
+    def check(start: int, stop: int) -> NDArray[np.bool_]:
+        block = columns(rows, start, stop)
+        finite = np.isfinite(block.sum(1).cpu().numpy())
+        for row in np.flatnonzero(~finite):  # A sum of finite values can overflow.
+            finite[row] = bool(block[row].isfinite().all())
+        return finite
+
+    width = _block_width(rows) if isinstance(rows, Gathered) else rows.shape[1]
+    return functools.reduce(np.logical_and, _over_blocks(rows, width, check))
+
+
+def weighted_sum(rows: Rows, weights: Floats) -> Tensor:
+    if is_small(rows):
+        array = _whole(rows).numpy()
+        return torch.from_numpy(np.dot(weights.astype(array.dtype), array))
+    (used,) = weights.nonzero()
+    if isinstance(rows, Gathered):
+        return rows.weighted_sum({int(row): float(weights[row]) for row in used})
+    span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
+    return like_rows(weights[span], rows) @ rows[span]
+
+
+def by_column_blocks(rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """Reduce [rows, columns] to [columns], a block at a time."""
     width = _block_width(rows)
     if rows.shape[1] <= width:
-        return reduce(rows)
-    result = rows.new_empty(rows.shape[1])
+        return reduce(_whole(rows))
+    result = torch.empty(rows.shape[1], dtype=rows.dtype, device=rows.device)
 
-    def fill(start: int) -> None:
-        result[start : start + width] = reduce(rows[:, start : start + width])
+    def fill(start: int, stop: int) -> None:
+        result[start:stop] = reduce(columns(rows, start, stop))
 
-    starts = range(0, rows.shape[1], width)
-    list(
-        _in_threads(fill, starts)
-        if rows.is_cpu and rows.numel() >= _WORTH_A_THREAD
-        else map(fill, starts)
-    )
+    list(_over_blocks(rows, width, fill))
     return result
-
-
-@functools.cache
-def _sorting_network(count: int) -> NDArray[np.intp]:
-    """The comparisons of Batcher's merge exchange, which sort any `count` values."""
-    pairs: list[tuple[int, int]] = []
-    top = 1 << max((count - 1).bit_length() - 1, 0)
-    bit = top
-    while bit:
-        span, want, gap = top, 0, bit
-        while gap:
-            pairs += [(i, i + gap) for i in range(count - gap) if i & bit == want]
-            span, want, gap = span >> 1, bit, span - bit
-        bit >>= 1
-    return np.array(pairs, dtype=np.intp).reshape(-1, 2)
-
-
-def sort_columns(block: Tensor) -> Tensor:
-    """Each column in ascending order. Both CPU paths are far faster than torch's sort."""
-    if not block.is_cpu:
-        return block.sort(dim=0).values
-    if is_compiled(block) and len(block) <= _COMPILED_SORT_ROWS:
-        from unswayed.aggregators import compiled
-
-        ordered = block.numpy().copy()
-        compiled.sort_columns(ordered, _sorting_network(len(block)))
-        return torch.from_numpy(ordered)
-    columns = block.numpy().T.copy()
-    columns.sort(axis=1)
-    return torch.from_numpy(columns.T)
-
-
-def sorted_median(ordered: Tensor) -> Tensor:
-    """The median of each sorted column: the middle value, or halfway between the middle two."""
-    return ordered[(len(ordered) - 1) // 2] / 2 + ordered[len(ordered) // 2] / 2
-
-
-def mean_of_rows(block: Tensor) -> Tensor:
-    # Dividing first keeps a sum of huge values finite.
-    return block.new_full((len(block),), 1 / len(block)) @ block

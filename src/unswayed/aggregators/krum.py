@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from unswayed.aggregators.coordinatewise import mean_around_median
-from unswayed.aggregators.points import Floats, Points
+from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.points import Points
 from unswayed.aggregators.rule import Decision, State, Tolerant, selected
 from unswayed.core.errors import require
 

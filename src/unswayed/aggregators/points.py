@@ -4,59 +4,12 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unswayed.aggregators.kernels import (
-    by_column_blocks,
-    inner_products,
-    is_compiled,
-    like_rows,
-    squared_distances,
-)
-
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
-
-
-class Basis:
-    """The real vectors: one row for each client and, last, the previous aggregate (or zero).
-
-    An adaptive poison may put a sample of the columns in `rows`, but never in `whole_rows`.
-    """
-
-    def __init__(self, rows: Tensor, center: Tensor | None = None) -> None:
-        self.rows = self.whole_rows = rows
-        self.center = center
-
-    @cached_property
-    def gram(self) -> Floats:
-        return inner_products(self.rows, self.center)
-
-    def finite_rows(self, from_gram: bool) -> Mask:
-        if from_gram:
-            # Far above float32's range, but leaves float64 room to sum squared distances.
-            return self.gram.diagonal()[:-1] < 1e290
-        finite = np.isfinite(self.rows.sum(1).cpu().numpy())
-        for row in np.flatnonzero(~finite):  # A sum of finite values can overflow.
-            finite[row] = bool(self.rows[row].isfinite().all())
-        return finite
-
-    def only(self, mask: Mask) -> "Basis":
-        basis = Basis(self.rows[torch.from_numpy(mask)], self.center)
-        if "gram" in self.__dict__:
-            with_center = np.append(mask, True)
-            basis.gram = self.gram[np.ix_(with_center, with_center)]
-        return basis
-
-    def combine(self, coefficients: Floats) -> Tensor:
-        (used,) = coefficients[:-1].nonzero()
-        span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
-        total = like_rows(coefficients[span], self.rows) @ self.rows[span]
-        if self.center is not None and coefficients[-1]:
-            total.add_(self.center, alpha=coefficients[-1])
-        return total
+from unswayed.aggregators.basis import Basis, Mask
+from unswayed.aggregators.gathered import columns
+from unswayed.aggregators.kernels import Floats, by_column_blocks, like_rows, squared_distances
 
 
 class Points:
@@ -66,7 +19,7 @@ class Points:
 
     Attributes:
         mix: [points, rows] coefficients, or None when the points are the rows.
-        shares: The operator's weight for each point.
+        shares: The operator's weight for each point, or None if they count alike.
         dropped: The clients that were already dropped as malformed or non-finite.
     """
 
@@ -79,8 +32,8 @@ class Points:
     ) -> None:
         self.basis = basis
         self.mix = mix
-        self.count = len(basis.rows if mix is None else mix)
-        self.shares = np.ones(self.count) if shares is None else shares
+        self.count = (basis.rows if mix is None else mix).shape[0]
+        self.shares = shares
         self.dropped = dropped
 
     @cached_property
@@ -91,6 +44,12 @@ class Points:
         mix = np.zeros((self.count + 1, self.mix.shape[1] + 1))
         mix[:-1, :-1], mix[-1, -1] = self.mix, 1
         return mix @ self.basis.gram @ mix.T
+
+    @property
+    def along_trail(self) -> Floats:
+        """The product of each point, and last of the previous aggregate, with `State.trail`."""
+        along = self.basis.products[:, -1]
+        return along if self.mix is None else np.append(self.mix @ along[:-1], along[-1])
 
     @cached_property
     def squared_distances(self) -> Floats:
@@ -108,8 +67,10 @@ class Points:
     def mean(self, emphasis: Floats | Mask | None = None) -> Floats:
         """The weights of a mean in which each point counts its share times its emphasis."""
         weights = np.zeros(self.count + 1)
-        weights[:-1] = self.shares if emphasis is None else self.shares * emphasis
-        return weights / weights.sum()
+        weights[:-1] = 1 if emphasis is None else emphasis
+        if self.shares is not None:
+            weights[:-1] *= self.shares
+        return weights / np.add.reduce(weights)
 
     def gram_around(self, weights: Floats) -> Floats:
         """Inner products of the points' offsets from the point with these weights."""
@@ -123,7 +84,7 @@ class Points:
     def distances_from_center(self) -> Floats:
         """As `distances_from(center)`, but it spares many plain rows their inner products."""
         basis = self.basis
-        if self.mix is None and "gram" not in vars(basis) and is_compiled(basis.rows):
+        if self.mix is None and "products" not in vars(basis) and basis.rows.is_cpu:
             return np.sqrt(squared_distances(basis.rows, basis.center))
         # A float64 row's square can overflow. It is then infinitely far, and spoils no other.
         with np.errstate(invalid="ignore", over="ignore"):
@@ -132,7 +93,9 @@ class Points:
 
     def neighbors(self) -> NDArray[np.intp]:
         """For each point, all points from nearest to furthest, itself first."""
-        return np.argsort(self.squared_distances - np.eye(self.count), axis=1, kind="stable")
+        distances = self.squared_distances.copy()
+        distances.flat[:: self.count + 1] = -1
+        return distances.argsort(axis=1, kind="stable")
 
     def mixed(self, matrix: Floats, shares: Floats | None = None) -> "Points":
         """New points, each a combination of these."""
@@ -145,7 +108,7 @@ class Points:
 
     def matrix(self) -> Tensor:
         """All coordinates of all points, which must not be changed."""
-        rows = self.basis.whole_rows
+        rows = columns(self.basis.whole_rows, 0, self.basis.whole_rows.shape[1])
         return rows if self.mix is None else like_rows(self.mix, rows) @ rows
 
     def by_coordinate(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unswayed.aggregators.gathered import Rows, gather
 from unswayed.core.errors import require
 
 
@@ -25,16 +26,19 @@ class Replies:
         rows: The floating-point values of each well-formed reply, in float32 or float64.
         senders: Which client sent each row.
         faults: The reason for each client that has no row.
+        template: A correct reply, or None if a reply is just a row.
     """
 
-    rows: Tensor
-    senders: list[int]
+    rows: Rows
+    senders: Sequence[int]
     faults: dict[int, str]
     template: Any
     parts: list[dict[Any, Tensor]]
 
     def restore(self, value: Tensor, kept: Sequence[bool]) -> Any:
         """Give a flat aggregate the form, shapes and types of a reply."""
+        if self.template is None:
+            return value
         if isinstance(self.template, Tensor) and self.template.is_floating_point():
             return value.reshape(self.template.shape).to(self.template.dtype)
         trusted = [part for i, part in zip(self.senders, self.parts, strict=False) if kept[i]]
@@ -62,6 +66,8 @@ def read_replies(updates: Any, like: Any = None) -> Replies:
 
     A reply must match `like` in keys, shapes and types; by default, the most common reply.
     """
+    if like is None and type(updates) is Tensor and _is_plain(updates):
+        return Replies(updates, range(updates.shape[0]), {}, None, [])
     require(
         isinstance(updates, Tensor | np.ndarray | Sequence) and getattr(updates, "ndim", 2) >= 2,
         "Give one update for each client: an [n, d] tensor or array, or a list of tensors, "
@@ -70,8 +76,10 @@ def read_replies(updates: Any, like: Any = None) -> Replies:
     require(len(updates), "There are no updates. A rule needs at least 1 client.")
     matrix = _as_tensor(updates) if isinstance(updates, Tensor | np.ndarray) else None
     if matrix is not None and like is None:
-        rows = matrix.flatten(1).to(torch.promote_types(matrix.dtype, torch.float32))
-        return Replies(rows, list(range(len(rows))), {}, updates[0], [])
+        none = matrix.new_empty(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
+        same = matrix.dtype == none.dtype
+        rows = matrix.flatten(1) if same else gather([[row] for row in matrix], none)
+        return Replies(rows, range(len(rows)), {}, updates[0], [])
 
     parts = [_parts(update) for update in updates]
     forms = [_form(part) for part in parts]
@@ -85,14 +93,20 @@ def read_replies(updates: Any, like: Any = None) -> Replies:
     senders = [i for i in range(len(updates)) if i not in faults]
     good = [parts[i] or {} for i in senders]
     wide = any(template[key].dtype == torch.float64 for key in keys)
-    sizes = [template[key].numel() for key in keys]
-    rows = template[keys[0]].new_empty(
-        len(good), sum(sizes), dtype=torch.float64 if wide else torch.float32
-    )
-    for row, part in zip(rows, good, strict=True):
-        for piece, key in zip(row.split(sizes), keys, strict=True):
-            piece.copy_(part[key].reshape(-1))
+    length, dtype = sum(template[k].numel() for k in keys), torch.float64 if wide else torch.float32
+    none = template[keys[0]].new_empty(0, length, dtype=dtype)
+    rows = gather([[part[key] for key in keys] for part in good], none) if good else none
     return Replies(rows, senders, faults, like, good)
+
+
+def _is_plain(matrix: Tensor) -> bool:
+    return (
+        matrix.ndim == 2
+        and matrix.shape[0] > 0
+        and matrix.dtype in (torch.float32, torch.float64)
+        and matrix.layout == torch.strided
+        and not matrix.requires_grad
+    )
 
 
 def _as_tensor(leaf: Any) -> Tensor | None:

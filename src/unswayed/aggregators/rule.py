@@ -4,14 +4,18 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unswayed.aggregators.points import Basis, Floats, Mask, Points
+from unswayed.aggregators.basis import Basis, Mask
+from unswayed.aggregators.gathered import Rows
+from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.points import Points
 from unswayed.aggregators.replies import read_replies
 from unswayed.core.errors import require
 
@@ -28,11 +32,16 @@ class State:
         round: How many rounds have passed.
         center: The previous aggregate as a flat vector, for rules that use it.
         memory: Any numbers that the rule wants back.
+        trail: A moving average of the aggregates, for rules that use it.
     """
 
     round: int = 0
     center: Tensor | None = None
     memory: Mapping[str, float] = field(default_factory=dict)
+    trail: Tensor | None = None
+
+
+_FIRST = State()
 
 
 @dataclass(frozen=True)
@@ -64,13 +73,14 @@ class Decision:
         value: Coefficients from `Points.located`, or a tensor from `Points.by_coordinate`.
         kept: For each point, whether it was used; None for all.
         clipped: For each point, whether it was shortened; None for none.
+        why_clipped: One reason for all, or one for each point.
     """
 
     value: Floats | Tensor
     kept: Mask | None = None
     clipped: Mask | None = None
     why_dropped: str = "not selected"
-    why_clipped: str = "beyond the clipping radius"
+    why_clipped: str | Sequence[str] = "beyond the clipping radius"
     memory: Mapping[str, float] = field(default_factory=dict)
     problem: str | None = None
 
@@ -79,6 +89,8 @@ class Rule(ABC):
     """Combines clients' updates into one. A new rule implements `decide`."""
 
     uses_center: ClassVar[bool] = False
+    # How many rounds `State.trail` remembers, or 0 if the rule needs none.
+    trail_rounds: ClassVar[int] = 0
     uses_distances: ClassVar[bool] = True
     takes_weights: ClassVar[bool] = False
 
@@ -111,48 +123,52 @@ class Rule(ABC):
             like: A correct update. By default the most common form is taken as correct.
         """
         replies = read_replies(updates, like)
-        clients, length = len(updates), replies.rows.shape[1]
+        rows, senders, reasons = replies.rows, replies.senders, replies.faults
+        clients = len(senders) + len(reasons)
         self.check(clients)
         shares = None if weights is None else self.check_weights(weights, clients)
-        state = _checked(state, length)
-        center = None if state.center is None else state.center.to(replies.rows)
-        basis = Basis(replies.rows, center)
-        senders = np.array(replies.senders, dtype=int)
-        reasons = dict(replies.faults)
-        if len(senders) and not (finite := basis.finite_rows(self.uses_distances)).all():
-            reasons |= dict.fromkeys(senders[~finite].tolist(), "not finite")
-            basis, senders = basis.only(finite), senders[finite]
+        state = _FIRST if state is None else _beside(rows, state)
+        basis = Basis(rows, state.center, state.trail)
+        finite = basis.finite_rows(self.uses_distances).tolist() if senders else []
+        if not all(finite):
+            reasons |= {
+                c: "not finite" for c, fine in zip(senders, finite, strict=True) if not fine
+            }
+            senders = list(compress(senders, finite))
+            basis = basis.only(np.array(finite)) if senders else basis
 
-        if len(senders):
+        if senders:
             shares = None if shares is None else shares[senders]
             decision = self.decide(Points(basis, None, shares, tuple(reasons)), state)
         else:
             problem = "Every update was malformed or not finite. Try a lower learning rate."
-            decision = Decision(replies.rows.new_zeros(length), problem=problem)
+            zero = torch.zeros(rows.shape[1], dtype=rows.dtype, device=rows.device)
+            decision = Decision(zero, problem=problem)
         value = decision.value
-        value = value if isinstance(value, Tensor) else basis.combine(value)
+        value = basis.combine(value) if isinstance(value, np.ndarray) else value
 
-        kept, clipped = np.zeros((2, clients), dtype=bool)
-        kept[senders] = True if decision.kept is None else decision.kept
-        clipped[senders] = False if decision.clipped is None else decision.clipped
-        clipped &= kept
-        reasons |= dict.fromkeys(senders[~kept[senders]].tolist(), decision.why_dropped)
-        reasons |= dict.fromkeys(np.flatnonzero(clipped).tolist(), decision.why_clipped)
+        kept, clipped = _verdicts(decision, senders, reasons)
         if decision.problem:
             warnings.warn(decision.problem, NobodyKeptWarning, stacklevel=2)
-            state = State(state.round + 1, state.center, state.memory)
+            state = replace(state, round=state.round + 1)
         else:
-            # A copy, because callers often scale the value in place.
-            center = value.clone() if self.core().uses_center else None
-            state = State(state.round + 1, center, decision.memory)
+            state = self.core()._next_state(state, value, decision.memory)
         return Aggregate(
-            replies.restore(value, kept.tolist()),
-            torch.from_numpy(kept),
-            torch.from_numpy(clipped),
+            replies.restore(value, kept),
+            torch.from_numpy(np.array(kept)),
+            torch.from_numpy(np.array(clipped)),
             dict(sorted(reasons.items())),
             state,
             decision.problem,
         )
+
+    def _next_state(self, state: State, value: Tensor, memory: Mapping[str, float]) -> State:
+        # A copy, because callers often scale the value in place.
+        center, trail = value.clone() if self.uses_center else None, None
+        if self.trail_rounds:
+            share = 1 / self.trail_rounds
+            trail = share * value if state.trail is None else state.trail.lerp(value, share)
+        return State(state.round + 1, center, memory, trail)
 
     def check_weights(self, weights: Sequence[float], clients: int) -> Floats:
         require(
@@ -168,15 +184,34 @@ class Rule(ABC):
         return shares
 
 
-def _checked(state: State | None, length: int) -> State:
-    state = State() if state is None else state
+def _beside(rows: Rows, state: State) -> State:
+    """The state, checked, with its vectors in the type and on the device of the rows."""
     require(isinstance(state, State), "state must be None, or `.state` of the previous result.")
+    if state.center is None:
+        return state
     require(
-        state.center is None or len(state.center) == length,
-        f"The state comes from updates of another length than these ({length}). "
+        state.center.shape == rows.shape[1:],
+        f"The state comes from updates of another length than these ({rows.shape[1]}). "
         "Pass state=None to start again.",
     )
-    return state
+    trail = None if state.trail is None else state.trail.to(rows.device, rows.dtype)
+    return State(state.round, state.center.to(rows.device, rows.dtype), state.memory, trail)
+
+
+def _verdicts(
+    decision: Decision, senders: Sequence[int], reasons: dict[int, str]
+) -> tuple[list[bool], list[bool]]:
+    """For each client, whether it was kept and whether clipped. Adds to `reasons`."""
+    clients = range(len(senders) + len(reasons))
+    if decision.kept is not None:
+        reasons |= dict.fromkeys(compress(senders, (~decision.kept).tolist()), decision.why_dropped)
+    kept, clipped = [client not in reasons for client in clients], [False] * len(clients)
+    if decision.clipped is not None:
+        why = decision.why_clipped
+        for point in decision.clipped.nonzero()[0].tolist():
+            if kept[client := senders[point]]:
+                clipped[client], reasons[client] = True, why if isinstance(why, str) else why[point]
+    return kept, clipped
 
 
 def check_radius(rule: Rule, radius: float) -> None:

@@ -8,7 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from unswayed.aggregators.points import Floats, Points
+from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.points import Points
 from unswayed.aggregators.rule import Decision, State, Tolerant, nobody, selected
 from unswayed.core.errors import require
 

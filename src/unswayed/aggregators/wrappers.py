@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from unswayed.aggregators.centered_clipping import clipping_factors
-from unswayed.aggregators.points import Floats, Points
+from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.points import Points
 from unswayed.aggregators.rule import Decision, Rule, State, Tolerant
 from unswayed.core.errors import require
 from unswayed.core.seeding import derive_seed
@@ -33,10 +34,13 @@ class Wrapper(Rule):
     def through(self, matrix: Floats, points: Points, state: State) -> Decision:
         """Run the inner rule on mixtures. A client is kept if a mixture that holds it is."""
         inner = self.rule.decide(points.mixed(matrix), state)
+        if inner.kept is None and inner.clipped is None:
+            return replace(inner, kept=np.asarray(matrix.any(0)))
         kept = np.ones(len(matrix), dtype=bool) if inner.kept is None else inner.kept
         whole = kept if inner.clipped is None else kept & ~inner.clipped
         used, untouched = (np.asarray(matrix[rows].any(0)) for rows in (kept, whole))
-        return replace(inner, kept=used, clipped=used & ~untouched)
+        why = inner.why_clipped if isinstance(inner.why_clipped, str) else "in a clipped mixture"
+        return replace(inner, kept=used, clipped=used & ~untouched, why_clipped=why)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class NearestNeighborMixing(Wrapper, Tolerant):
     def decide(self, points: Points, state: State) -> Decision:
         size = points.count - self.liars(points)
         matrix = np.zeros((points.count, points.count))
-        np.put_along_axis(matrix, points.neighbors()[:, :size], 1 / size, axis=1)
+        matrix[np.arange(points.count)[:, None], points.neighbors()[:, :size]] = 1 / size
         return self.through(matrix, points, state)
 
 

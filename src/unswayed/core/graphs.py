@@ -93,7 +93,7 @@ def recorded(model: nn.Module, purpose: Any, x: Tensor, record: Callable[[], T])
     if key is None:
         return None
     entries = _entries.setdefault(model, {})
-    entry = entries[key] = entries.pop(key, None) or _Entry()
+    entry = entries[key] = entries.pop(key, _Entry())
     if len(entries) > _KEPT_PER_MODEL:
         del entries[next(iter(entries))]
     if entry.uses == 1 or (entry.recording is not None and entry.uses % _REPLAYS == 0):
@@ -121,7 +121,8 @@ def _host_randomness() -> bytes:
 
 
 def _snapshot(model: nn.Module, purpose: Any, x: Tensor) -> Hashable | None:
-    found = [x.shape, x.dtype, x.device, torch.is_autocast_enabled("cuda"), _describe(purpose)]
+    found: list[Any] = [x.shape, x.dtype, x.device, torch.is_autocast_enabled("cuda")]
+    found.append(_describe(purpose))
     for module in model.modules():
         if _is_opaque(module):
             return None

@@ -136,8 +136,9 @@ class Clients:
     def _batches(self, round: int, group: Sequence[int], step: int = 0) -> Batches:
         training, device = self.training, self.messages.device
         generators = [stream(training.seed, round, self.numbers[c], "batch", step) for c in group]
+        starts, size = self.starts, (training.batch_size,)
         chosen = [
-            torch.randint(*self.starts[c : c + 2], (training.batch_size,), generator=generator)
+            torch.randint(starts[c], starts[c + 1], size, generator=generator)
             for c, generator in zip(group, generators, strict=True)
         ]
         x, y = (

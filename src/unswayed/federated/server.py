@@ -125,8 +125,8 @@ class Server:
         self.model.load_state_dict(state["model"])
         if self.optimizer is not None:
             self.optimizer.load_state_dict(state["optimizer"])
-        center = state["rule"]["center"]
-        center = None if center is None else center.to(self.weights[0].device)
-        self.state = State(**{**state["rule"], "center": center})
+        device = self.weights[0].device
+        vectors = {k: v.to(device) for k, v in state["rule"].items() if isinstance(v, Tensor)}
+        self.state = State(**state["rule"] | vectors)
         self.ledger.load_state_dict(state["ledger"])
         self.idle_rounds, self.problem = state["idle_rounds"], state["problem"]

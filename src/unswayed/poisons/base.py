@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unswayed.aggregators import Rule, State
-from unswayed.aggregators.points import Floats
+from unswayed.aggregators.kernels import Floats
 from unswayed.core.objective import Objective
 
 Memory = Mapping[str, Tensor]

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from unswayed.aggregators.points import Basis, Floats, Points
+from unswayed.aggregators.basis import Basis
+from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.points import Points
 from unswayed.poisons.base import Knowledge, Memory, Poison
 
 

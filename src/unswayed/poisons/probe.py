@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unswayed.aggregators.kernels import like_rows
-from unswayed.aggregators.points import Basis, Floats, Points
+from unswayed.aggregators import State
+from unswayed.aggregators.basis import Basis
+from unswayed.aggregators.kernels import Floats, inner_products, like_rows
+from unswayed.aggregators.points import Points
 from unswayed.poisons.base import Knowledge
 
 # Distances to try, as powers of 2 times the honest clients' median distance from their mean.
@@ -21,24 +23,27 @@ _SAMPLED_COORDINATES = 512
 class _SampledBasis(Basis):
     """Exact inner products, and a sample of the coordinates for rules that read coordinates."""
 
-    def __init__(self, whole: Basis, direction: Tensor) -> None:
-        self.whole_rows, self.direction, self.center = whole.rows, direction, whole.center
-        self.gram = whole.gram
+    whole_rows: Tensor
+
+    def __init__(self, rows: Tensor, state: State, direction: Tensor) -> None:
+        self.whole_rows, self.direction = rows, direction
+        self.center, self.trail = state.center, state.trail
+        self.products = inner_products(rows, self.center, self.trail)
 
     @cached_property
     def sample(self) -> tuple[Tensor, Tensor]:
         """Columns, and weights that turn a vector's values there into its product with p."""
         direction = self.direction
         if len(direction) <= _SAMPLED_COORDINATES:
-            return torch.arange(len(direction)), direction
+            return torch.arange(len(direction)), direction.cpu()
         mass = direction.abs().double().cumsum(0)
         marks = (torch.arange(_SAMPLED_COORDINATES).to(mass) + 0.5) / _SAMPLED_COORDINATES
         columns = torch.searchsorted(mass, marks * mass[-1])
-        return columns, direction[columns].sign()
+        return columns, direction[columns].sign().cpu()
 
     @cached_property
     def rows(self) -> Tensor:  # type: ignore[override]
-        return self.whole_rows[:, self.sample[0]]
+        return self.whole_rows[:, self.sample[0]].cpu()  # So few are not worth a GPU's waits.
 
 
 class Probe:
@@ -52,8 +57,7 @@ class Probe:
         self.honest = len(known.honest)
         direction = direction / direction.norm().clamp(min=1e-30)
         self.extras = torch.cat([direction[None], _fan(known)])
-        whole = Basis(torch.cat([known.honest, self.extras]), known.state.center)
-        self.basis = _SampledBasis(whole, direction)
+        self.basis = _SampledBasis(torch.cat([known.honest, self.extras]), known.state, direction)
 
     def best(self, fans: tuple[float, ...] = _FANS) -> Tensor:
         if not np.isfinite(self.basis.gram).all():  # The run has diverged, and needs no help.
@@ -97,7 +101,8 @@ class Probe:
         value = self.known.rule.decide(points, self.known.state).value
         if isinstance(value, Tensor):
             sampled = len(value) < len(self.basis.direction)
-            return float(value @ (self.basis.sample[1] if sampled else self.basis.direction))
+            along = self.basis.sample[1] if sampled else self.basis.direction
+            return float(value @ along.to(value.device))
         return float(value @ self.basis.gram[self.honest])
 
 
