@@ -99,7 +99,7 @@ def test_folding_batch_norm_changes_no_logit_or_gradient(name, folds):
     with frozen(model, x, "float32") as fixed:
         for _ in range(2):
             logits, gradient = fixed.gradient(x, torch.ones_like)
-    assert len(fixed.layers.folds) == folds
+    assert sum(fusion.norm is not None for fusion in fixed.layers.fusions.values()) == folds
     torch.testing.assert_close(logits, expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(
         gradient, torch.autograd.grad(expected.sum(), x)[0], atol=1e-5, rtol=1e-3

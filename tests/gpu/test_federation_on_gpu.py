@@ -43,6 +43,14 @@ def test_every_rule_agrees_with_the_cpu(name, length):
         assert there.reasons == here.reasons
 
 
+@pytest.mark.parametrize("rows", [2, 11, 20, 64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_sorting_kernel_is_exact(rows, dtype):
+    triton_sort = pytest.importorskip("unswayed.aggregators.triton_sort")
+    block = torch.randn(rows, 5000, dtype=dtype, device="cuda").round(decimals=2)[:, 3:-6]
+    assert triton_sort.sort_columns(block).equal(block.sort(0).values)
+
+
 @pytest.mark.parametrize("name", POISONS)
 def test_every_poison_agrees_with_the_cpu(name, digits):
     model, options = us.make_model("mlp", (1, 8, 8), 10), {"poison": make_poison(name)}

@@ -1,20 +1,18 @@
 """A model as a search sees it: fixed weights, evaluation mode, and input gradients only."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from unswayed.adversarial.ascent import away_from
+from unswayed.adversarial.cudnn import ConvolveAndRectify, can_fuse
+from unswayed.adversarial.fusion import NORMS, RELUS, SUMS, Functions, Fusion, find_fusions
 from unswayed.adversarial.packed import PackedConvolution, PackedLayer, PackedLinear, can_pack
 from unswayed.core.devices import Precision
 from unswayed.core.fastpath import FastLayers, FastModel, is_small
@@ -23,70 +21,26 @@ from unswayed.core.modules import has_layer, in_mode, without_ddp
 _VALUES_PER_THREAD, _LEAST_PER_THREAD = 51_200, 16
 
 
-class _Fold:
-    """A convolution, and the BatchNorm that follows it."""
-
-    def __init__(self, source: Tensor, *rest: Any) -> None:
-        self.source, self.rest = source, rest
-
-    @cached_property
-    def weight_and_bias(self) -> tuple[Tensor, Tensor]:
-        """Multiplied out on first use, so that a recording of that pass includes it."""
-        with torch.no_grad():
-            return nn.utils.fuse_conv_bn_weights(self.source, *self.rest)
-
-
-class _FoldFinder(TorchFunctionMode):
-    """Watches one forward pass for convolutions whose output only a BatchNorm reads."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.convolutions: list[tuple[Tensor, Sequence[Any]]] = []
-        self.norms: dict[int, tuple[Sequence[Any], dict[str, Any]]] = {}
-        self.reads: Counter[int] = Counter()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-            live = {id(output) for output, _ in self.convolutions}
-            self.reads.update(id(leaf) for leaf in tree_leaves((args, kwargs)) if id(leaf) in live)
-            if func is F.batch_norm and id(args[0]) in live and not kwargs["training"]:
-                self.norms[id(args[0])] = (args, kwargs)
-        if func is torch.conv2d:
-            self.convolutions.append((result, args))
-        return result
-
-    def folds(self, model: nn.Module) -> dict[int, _Fold]:
-        """The folds, by the position of their convolution among the pass's convolutions."""
-        own = set(map(id, chain(model.parameters(), model.buffers(), [None])))
-        found = {}
-        for position, (output, call) in enumerate(self.convolutions):
-            if id(output) in self.norms and self.reads[id(output)] == 1 and len(call) > 2:
-                (_, *statistics), norm = self.norms[id(output)]
-                tensors, affine = (*call[1:3], *statistics), (norm["weight"], norm["bias"])
-                # A tensor that the pass computed may be another in the next pass.
-                if own.issuperset(map(id, tensors + affine)):
-                    found[position] = _Fold(*tensors, norm["eps"], *affine)
-        return found
-
-
 class _FrozenLayers(FastLayers):
-    """Prepares each weight once for all the steps of a search, and skips folded BatchNorms."""
+    """Prepares each weight once for all the steps of a search, and skips what was fused."""
 
-    def __init__(self, low_precision: bool, folds: dict[int, _Fold]) -> None:
+    def __init__(self, low_precision: bool, fusions: dict[int, Fusion]) -> None:
         super().__init__(low_precision)
-        self.folds = folds
+        self.fusions, self.added = fusions, {fusion.adds for fusion in fusions.values()}
         self.weights: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
         self.packed: dict[Any, PackedLayer] = {}
-        self.normalised: dict[int, Tensor] = {}
+        # Within a pass: the outputs that have had steps done ahead, and those yet to be added.
+        self.ahead: dict[int, tuple[Tensor, list[Functions]]] = {}
+        self.outputs: dict[int | None, Tensor] = {}
         self.position = 0
-        self.routes |= {F.batch_norm: self.batch_norm, F.linear: self.linear}
+        self.routes[F.linear] = self.linear
+        for function in (*NORMS, *SUMS, *RELUS) if fusions else ():
+            self.routes[function] = partial(self._unless_done, function)
 
     def __exit__(self, *error: Any) -> None:
         self.position = 0
-        self.normalised.clear()
+        self.ahead.clear()
+        self.outputs.clear()
         super().__exit__(*error)
 
     def prepared(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -100,19 +54,58 @@ class _FrozenLayers(FastLayers):
     def convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any, **named: Any
     ) -> Tensor:
-        fold = self.folds.get(self.position)
-        self.position += 1
-        folded = fold is not None and fold.source is weight
-        if fold is not None and folded:
-            weight, bias = fold.weight_and_bias
-        usual = len(rest) == 4 and all(isinstance(part, tuple) for part in rest[:3])
-        if usual and rest[3] == 1 and input.ndim == 4 and self._packable(input, weight, bias):
-            output = self._packed(PackedConvolution, weight, bias, rest[:3])(input)
+        position, self.position = self.position, self.position + 1
+        fusion = self.fusions.get(position)
+        if fusion is None or fusion.weight is not weight:
+            return self._convolve(input, weight, bias, *rest, **named)
+        (weight, bias), done = fusion.folded, [NORMS] * (fusion.norm is not None)
+        ready = fusion.relu and (fusion.adds is None or fusion.adds in self.outputs)
+        rectified = ready and self._is_usual(input, rest) and can_fuse(input, weight)
+        if rectified:
+            output = self._rectified(input, self.outputs.get(fusion.adds), weight, bias, rest)
+            done = [*done, *[SUMS] * (fusion.adds is not None), RELUS]
         else:
-            output = super().convolve(input, weight, bias, *rest, **named)
-        if folded:
-            self.normalised[id(output)] = output
+            output = self._convolve(input, weight, bias, *rest, **named)
+        if position in self.added and (rectified or fusion.adds is None):
+            if fusion.relu and not rectified:  # A later convolution adds the finished output.
+                output, done = output.relu_(), [*done, RELUS]
+            self.outputs[position] = output
+        if done:
+            self.ahead[id(output)] = output, done
         return output
+
+    def _convolve(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any, **named: Any
+    ) -> Tensor:
+        if self._is_usual(input, rest) and self._packable(input, weight, bias):
+            return self._packed(PackedConvolution, weight, bias, rest[:3])(input)
+        return super().convolve(input, weight, bias, *rest, **named)
+
+    def _is_usual(self, input: Tensor, geometry: Sequence[Any]) -> bool:
+        return (
+            len(geometry) == 4
+            and all(isinstance(part, tuple) for part in geometry[:3])
+            and geometry[3] == 1
+            and input.ndim == 4
+            and not torch._C._functorch.is_functorch_wrapped_tensor(input)
+        )
+
+    def _rectified(self, input: Any, added: Any, weight: Any, bias: Any, geometry: Any) -> Tensor:
+        dtype = self.dtype_for(weight)
+        input, added = (
+            t if t is None else t.to(dtype, memory_format=torch.channels_last)
+            for t in (input, added)
+        )
+        weight, bias = (t if t is None else self.prepared(t, dtype) for t in (weight, bias))
+        return ConvolveAndRectify.apply(input, added, weight, bias, geometry)
+
+    def _unless_done(self, function: Any, *args: Any, **named: Any) -> Any:
+        for argument in args[:2]:
+            output, done = self.ahead.get(id(argument), (None, []))
+            if done and function in done[0]:
+                del done[0]
+                return output
+        return function(*args, **named)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if input.ndim == 2 and not is_small(weight) and self._packable(input, weight, bias):
@@ -136,11 +129,6 @@ class _FrozenLayers(FastLayers):
             self.packed[key] = kind(self.prepared(weight, self.dtype_for(weight)), bias, *geometry)
         return self.packed[key]
 
-    def batch_norm(self, input: Tensor, *rest: Any, **named: Any) -> Tensor:
-        if self.normalised.pop(id(input), None) is not None:
-            return input
-        return F.batch_norm(input, *rest, **named)
-
 
 class FrozenModel(FastModel):
     """Good for searching. It may round, so verdicts come from the model itself."""
@@ -150,11 +138,10 @@ class FrozenModel(FastModel):
         wide = any(isinstance(m, nn.Linear) and not is_small(m.weight) for m in model.modules())
         if self.layers is None and (self.compiled or not wide):
             return
-        finder = _FoldFinder()
-        if has_layer(model, nn.BatchNorm2d):
-            with torch.no_grad(), finder:
-                model(sample[:2])
-        self.layers = _FrozenLayers(self.low_precision, finder.folds(model))
+        fusable = has_layer(model, nn.BatchNorm2d) or (self.convolutional and sample.is_cuda)
+        sample = sample[:2].to(self.narrow or sample.dtype, copy=True)
+        fusions = find_fusions(model, sample) if fusable else {}
+        self.layers = _FrozenLayers(self.low_precision, fusions)
 
     def chunks(self, x: Tensor) -> int:
         """Into how many parts to split a batch, so that a CPU's activations stay in its cache."""

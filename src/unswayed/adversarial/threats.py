@@ -178,7 +178,10 @@ class Linf(Threat):
 
     def _box(self, x: Tensor) -> tuple[Tensor, Tensor]:
         radius = self.epsilon * (self.scale.to(x) if isinstance(self.scale, Tensor) else 1)
-        return self.clip(x - radius), self.clip(x + radius)
+        low, high = x - radius, x + radius
+        if self.bounds is None:
+            return low, high
+        return low.clamp_(*self.bounds), high.clamp_(*self.bounds)
 
     def _steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()  # Of NaN, this is 0.

@@ -1,6 +1,8 @@
 """Sort each column of a few long rows, which general sorts do slowly."""
 
 import functools
+import itertools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor
 from unswayed.aggregators.kernels import is_compiled, is_small
 
 _COMPILED_ROWS = 64
+_SORTS_BEFORE_COMPILING = 100
+_gpu_sorts = itertools.count()
 
 
 @functools.cache
@@ -30,7 +34,7 @@ def _sorting_network(count: int) -> NDArray[np.intp]:
 def sort_columns(block: Tensor) -> Tensor:
     """Each column in ascending order. Both CPU paths are far faster than torch's sort."""
     if not block.is_cpu:
-        return block.sort(dim=0).values
+        return _on_gpu(block)
     if is_compiled(block) and len(block) <= _COMPILED_ROWS:
         from unswayed.aggregators import compiled
 
@@ -40,6 +44,25 @@ def sort_columns(block: Tensor) -> Tensor:
     columns = block.numpy().T.copy()
     columns.sort(axis=1)
     return torch.from_numpy(columns.T)
+
+
+def _on_gpu(block: Tensor) -> Tensor:
+    suits = block.is_cuda and 2 <= len(block) <= _COMPILED_ROWS and block.stride(1) == 1
+    # Sorting is exact, so a run's result does not depend on when the kernel takes over.
+    if suits and next(_gpu_sorts) >= _SORTS_BEFORE_COMPILING and (kernel := _gpu_kernel()):
+        return kernel(block)
+    return block.sort(dim=0).values
+
+
+@functools.cache
+def _gpu_kernel() -> Callable[[Tensor], Tensor] | None:
+    try:
+        from unswayed.aggregators.triton_sort import sort_columns
+
+        sort_columns(torch.zeros(2, 2, device="cuda"))
+    except Exception:  # Triton is missing on Windows, and elsewhere needs a C compiler.
+        return None
+    return sort_columns
 
 
 def sorted_median(ordered: Tensor) -> Tensor:

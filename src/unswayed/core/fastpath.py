@@ -50,7 +50,7 @@ class FastLayers(TorchFunctionMode):
     ) -> Tensor:
         exact = input.shape[-3] <= IMAGE_CHANNELS
         if self.low_precision and exact and input.shape[-3] == weight.shape[1]:
-            input, weight, exact = in_halves(input), weight.repeat(1, 2, 1, 1), False
+            input, weight, exact = in_halves(input), for_halves(weight), False
         if input.ndim == 4:
             input = input.to(memory_format=torch.channels_last)
         return self._apply(torch.conv2d, exact, input, weight, bias, *rest, **named)
@@ -84,6 +84,11 @@ def in_halves(image: Tensor) -> Tensor:
     """Twice the channels, in bfloat16, whose sum keeps a perturbation that one would round away."""
     rounded = image.bfloat16()
     return torch.cat([rounded, (image - rounded).detach().bfloat16()], dim=-3)
+
+
+def for_halves(weight: Tensor) -> Tensor:
+    """The weight that convolves `in_halves(image)` as this one does the image."""
+    return weight.repeat(1, 2, 1, 1)
 
 
 def _view_or_reshape(tensor: Tensor, *shape: Any, **named: Any) -> Tensor:

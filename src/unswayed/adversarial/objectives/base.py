@@ -90,7 +90,7 @@ class AdversarialObjective(ABC):
         if self.start == "uniform":
             return self.threat.sample(x, generator)
         noise = self.threat.to_data_units(draw_like(torch.randn, x, generator))
-        return self.threat.project(x, x + _NEAR_NOISE * noise)
+        return self.threat.project(x, torch.add(x, noise, alpha=_NEAR_NOISE))
 
     def search(self, model: nn.Module, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
         # Lightning and others validate under inference mode, where no gradient can be taken.
