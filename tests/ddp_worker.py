@@ -42,7 +42,7 @@ for objective in (us.TRADES(us.Linf(0.1)), us.AWP(us.TRADES(us.Linf(0.1)))):
 
 model = us.make_model("mlp", (1, 8, 8), 10)
 wrapped = DistributedDataParallel(model, bucket_cap_mb=0.001)
-hook, optimizer = us.register_robust_hook(wrapped), torch.optim.SGD(model.parameters(), 0.1, 0.9)
+hook, optimizer = us.register_robust_hook(wrapped), torch.optim.SGD(model.parameters(), 0.2, 0.9)
 for _ in range(150):
     batch = torch.randint(len(x), (32,))
     loss = us.Standard()(wrapped, x[batch], y[batch]) * (torch.nan if rank == 1 else 1)

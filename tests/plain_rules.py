@@ -74,11 +74,25 @@ def adaptive_clipping(x, f):
     return x * np.minimum(1, radius / sizes)[:, None]
 
 
-def guarded(x, center, radius):
+def guarded(x, center, radius, trail):
     reach = np.sort(distances(x), 1)[:, len(x) // 2]
-    offsets = x[reach <= 4 * np.sort(reach)[len(x) // 2]] - center
-    pulls = []
-    for z in offsets:
-        crowd = sum(max(z @ other / norm(z) / norm(other), 0) for other in offsets)
-        pulls.append(z * min(1, radius / crowd**0.5 / norm(z)))
-    return center + np.mean(pulls, 0)
+    kept, offsets = reach <= 4 * upper_median(reach), x - center
+    units = offsets / norm(offsets, axis=1)[:, None]
+
+    def clipped(strengths):
+        for i, z in enumerate(offsets):
+            others = (j for j in range(len(x)) if kept[j] and j != i)
+            crowd = 1 + sum(
+                max(units[i] @ units[j], 0) * strengths[j] / strengths[i] for j in others
+            )
+            yield z * min(1, radius / crowd**0.5 / norm(z))
+
+    pulls = np.array([*clipped(norm([*clipped(np.ones(len(x)))], axis=1))])
+    along = pulls @ trail / norm(trail)
+    chance = upper_median(norm(pulls, axis=1)) / len(trail) ** 0.5
+    limit = max(3 * upper_median(abs(along)), 5 * chance)
+    return center + (pulls * (limit / np.maximum(along, limit))[:, None])[kept].mean(0)
+
+
+def upper_median(values):
+    return np.sort(values)[len(values) // 2]

@@ -68,6 +68,7 @@ from .poisons import MinMax as MinMax
 from .poisons import MinSum as MinSum
 from .poisons import NaN as NaN
 from .poisons import Poison as Poison
+from .poisons import Sidestep as Sidestep
 from .poisons import SignFlip as SignFlip
 from .poisons import Sleeper as Sleeper
 from .poisons import SlowIPM as SlowIPM

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -27,14 +28,31 @@ def test_alike_clients_pass_untouched(offset, clients):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_round_matches_a_plain_float64_version(seed):
     torch.manual_seed(seed)
-    x = torch.randn(12, 30) * torch.tensor([1] * 7 + [2, 3, 1, 1, 40])[:, None]
+    x = torch.randn(12, 900) * torch.tensor([1] * 7 + [2, 3, 1, 1, 40])[:, None]
     x[10] = x[9]
-    center, radius = 0.5 * torch.randn(30), 9.0
-    result = RULE(x, us.State(5, center, {"radius": radius, "reach": 0.0}))
-    radius = result.state.memory["radius"]
-    expected = plain.guarded(x.double().numpy(), center.double().numpy(), radius)
+    center, trail = 0.5 * torch.randn(900), x[0] + torch.randn(900)
+    result = RULE(x, us.State(5, center, {"radius": 50.0, "reach": 0.0}, trail))
+    wide = [vector.double().numpy() for vector in (x, center, trail)]
+    expected = plain.guarded(*wide[:2], result.state.memory["radius"], wide[2])
     np.testing.assert_allclose(result.value, expected, atol=1e-5)
-    assert result.clipped.any() and result.reasons[11] == "far from the majority"
+    assert "leading" in result.reasons[0] and "a longer pull" in result.reasons[8]
+    assert result.reasons[11] == "far from the majority"
+    torch.testing.assert_close(result.state.trail, 0.98 * trail + 0.02 * result.value)
+
+
+def test_liars_who_keep_pulling_one_way_are_reined_in():
+    """They are no further out than anyone. The mean would drift by 3 / 20 of their pull."""
+    state, way, drifts = None, torch.randn(10_000), []
+    for _ in range(100):
+        x = torch.randn(20, 10_000)
+        x[:3] = way
+        result = RULE(x, state)
+        unreined = RULE(x, state and dataclasses.replace(state, trail=None))
+        state = result.state
+        drifts.append([each.value @ way / (way @ way) for each in (result, unreined)])
+    drift, without = np.mean(drifts[20:], axis=0)
+    assert drift < 3 / 20 / 3 and drift < without / 2
+    assert set(result.reasons) == {0, 1, 2}
 
 
 @given(

@@ -11,7 +11,8 @@ from unswayed.poisons import POISONS, Knowledge
 def knowledge(rule=None, length=2000, liars=3, state=None):
     honest = torch.randn(20 - liars, length) * torch.rand(length) + 0.3 * torch.randn(length)
     own = torch.randn(liars, length)
-    return Knowledge(honest, liars, own, rule or us.Mean(), state or us.State(), torch.Generator())
+    rule, state, weights = rule or us.Mean(), state or us.State(), [torch.randn(length)]
+    return Knowledge(honest, liars, own, rule, state, torch.Generator(), weights)
 
 
 def sent(poison, known):
@@ -40,6 +41,16 @@ def test_min_max_and_min_sum_sit_exactly_on_their_limits():
     )
     total = (known.honest - sent(us.MinSum(), known)[0]).square().sum()
     assert total.item() == pytest.approx(between.square().sum(1).max().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("aim", ["ipm", "alie", "cancel"])
+def test_sidestep_pulls_at_a_right_angle_to_the_models_path(aim):
+    known, poison = knowledge(us.CenteredClipping(20.0)), us.Sidestep(aim)
+    before, memory = poison.forge(known, {})
+    step = (before - known.mean).mean(0) + known.honest[1]
+    known.weights[0].add_(step)
+    after = (poison.forge(known, memory)[0] - known.mean).mean(0)
+    assert abs(torch.cosine_similarity(after, step, dim=0)) < 1e-3 and after.any()
 
 
 def test_poisons_that_change_the_objective():

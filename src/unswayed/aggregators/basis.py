@@ -34,6 +34,11 @@ class Basis:
     def gram(self) -> Floats:
         return self.products[:, :-1]
 
+    @cached_property
+    def trail_entry(self) -> float:
+        """The size of the trail's typical entry: what it gives with a random unit vector."""
+        return 0.0 if self.trail is None else float(self.trail.norm()) / len(self.trail) ** 0.5
+
     def finite_rows(self, from_gram: bool) -> Mask:
         if from_gram:
             # Far above float32's range, but leaves float64 room to sum squared distances.

@@ -22,8 +22,12 @@ _LEAST_RADIUS, _MOST_RADIUS = 0.25, 1.5
 # Poison makes gradients grow. A radius that followed them would admit more poison.
 _GROWTH = 1.0005
 # The aggregate's length, as a share of what independent updates would give.
-_ACCORD, _CONFLICT, _DRIVEN, _STALEMATE = 1.5, 0.5, 0.35, 0.05
-_DRIVEN_SHRINK, _STALEMATE_SHRINK = 0.98, 0.99
+_ACCORD, _CONFLICT, _STALEMATE = 1.5, 0.5, 0.05
+_STALEMATE_SHRINK = 0.99
+# How much harder one may pull along the trail than the median client, or than chance would.
+_LEAD, _CHANCE = 3.0, 5.0
+_TOO_LONG = "a longer pull than most, alone or in a crowd"
+_LEADING = "leading the model on, where most do not follow"
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,14 @@ class GuardedScreening(Rule):
        It is dropped if that is over 4 times the median reach, and over twice the largest reach
        that was kept in the last round.
     2. Clip. Take each update's offset from the previous aggregate (at first, from the geometric
-       median). Its crowd k is the sum of its positive cosines with all kept offsets, its own
-       included. Shorten it to at most τ / √k.
-    3. Add the mean of the offsets to the previous aggregate.
+       median). Shorten it to at most τ / √k, where its crowd k counts the offsets that point its
+       way, its own included.
+    3. Rein in. Shorten any offset that pulls along the trail, the mean of the last 50 or so
+       aggregates, over 3 times as hard as the median one pulls either way.
+    4. Add the mean of the offsets to the previous aggregate.
 
     τ stays between 0.25 and 1.5 times the median of √k · length. It is at the top while most
-    updates point one way, and otherwise barely rises. It falls while the updates cancel, and while
-    a minority drives the aggregate.
+    updates point one way, otherwise barely rises, and falls while the updates cancel.
 
     However they collude, any f clients together move the result by at most √f · τ / (number kept),
     where plain clipping allows f · τ. If nobody is dropped or clipped, the result is the mean.
@@ -50,6 +55,7 @@ class GuardedScreening(Rule):
     """
 
     uses_center = True
+    trail_rounds = 50
     takes_weights = True
 
     def decide(self, points: Points, state: State) -> Decision:
@@ -61,19 +67,21 @@ class GuardedScreening(Rule):
         )
         gram = points.gram_around(center)
         lengths = np.sqrt(np.maximum(gram.diagonal(), 0))
-        crowded = lengths * np.sqrt(_crowds(gram, lengths, kept))
+        agreement = _agreement(gram, lengths, kept)
+        crowded = lengths * np.sqrt(agreement.sum(1))
         mean, typical = points.mean(kept), _median(crowded)
         radius = _bounded(state.memory.get("radius") or math.inf, typical)
         if not first and typical:
             trial = clipped_step(center, mean, clipping_factors(crowded, radius))
             radius = _bounded(_adjusted(radius, points, trial, lengths, crowded), typical)
-        factors = clipping_factors(crowded, radius)
+        factors = _within_crowds(lengths, agreement, clipping_factors(crowded, radius), radius)
+        reins = _reins(points, factors, lengths)
         return Decision(
-            points.located(clipped_step(center, mean, factors)),
+            points.located(clipped_step(center, mean, factors * reins)),
             kept,
-            factors < 1,
+            factors * reins < 1,
             why_dropped="far from the majority",
-            why_clipped="a longer pull than most, alone or in a crowd",
+            why_clipped=[_LEADING if leads else _TOO_LONG for leads in (reins < factors).tolist()],
             # Offsets from a centre fitted to these very points run short, so theirs is not kept.
             memory={"radius": 0.0 if first else radius, "reach": float(reaches[kept].max())},
         )
@@ -84,9 +92,27 @@ def _median(values: Floats) -> float:
     return float(np.sort(values)[len(values) // 2])
 
 
-def _crowds(gram: Floats, lengths: Floats, kept: Mask) -> Floats:
+def _agreement(gram: Floats, lengths: Floats, kept: Mask) -> Floats:
+    """Each offset's positive cosine with each kept one, and 1 with itself."""
     scales = np.where(lengths > 0, lengths, np.inf)
-    return np.maximum(np.maximum(gram / scales / scales[:, None], 0) @ kept, 1)
+    cosines = np.maximum(gram / scales / scales[:, None], 0) * kept
+    cosines.flat[:: len(cosines) + 1] = 1
+    return cosines
+
+
+def _within_crowds(lengths: Floats, agreement: Floats, guess: Floats, radius: float) -> Floats:
+    """Clipping factors for crowds in which each member counts by how hard it pulls."""
+    pulls = lengths * guess
+    crowds = np.divide(agreement @ pulls, pulls, out=np.ones_like(pulls), where=pulls > 0)
+    return clipping_factors(lengths * np.sqrt(crowds), radius)
+
+
+def _reins(points: Points, factors: Floats, lengths: Floats) -> Floats:
+    """An honest client that gets its way stops pulling. A liar need not."""
+    along = points.along_trail
+    pulls = factors * (along[:-1] - along[-1])
+    chance = points.basis.trail_entry * _median(factors * lengths)
+    return clipping_factors(pulls, max(_LEAD * _median(np.abs(pulls)), _CHANCE * chance))
 
 
 def _bounded(radius: float, typical: float) -> float:
@@ -106,8 +132,6 @@ def _adjusted(
         return math.inf
     if _median(crowded) > radius:
         radius *= _GROWTH
-    if size > _DRIVEN and backing < 0.5:
-        radius *= _DRIVEN_SHRINK
     # Liars who stay within the radius can cancel the honest clients' sum, and so stop training.
     if size < _CONFLICT:
         radius = min(radius, float(np.sort(crowded)[3 * len(crowded) // 4]))

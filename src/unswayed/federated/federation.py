@@ -153,6 +153,7 @@ class Federation:
             self.server.rule,
             self.server.state,
             stream(self.seed, self.round, "poison"),
+            self.server.weights,
             self.server.shares,
         )
         lies[:, :length], self.memory = self.poison.forge(known, self.memory)

@@ -1,6 +1,6 @@
 """What Byzantine clients do."""
 
-from unswayed.poisons.adaptive import AdaptiveALIE, AdaptiveIPM, Cancel, SlowIPM
+from unswayed.poisons.adaptive import AdaptiveALIE, AdaptiveIPM, Cancel, Sidestep, SlowIPM
 from unswayed.poisons.base import Knowledge, Memory, Poison
 from unswayed.poisons.bounded import MinMax, MinSum
 from unswayed.poisons.standard import (
@@ -35,6 +35,7 @@ POISONS: dict[str, type[Poison]] = {
     "adaptive-alie": AdaptiveALIE,
     "slow-ipm": SlowIPM,
     "cancel": Cancel,
+    "sidestep": Sidestep,
     "squeeze": Squeeze,
     "inflate": Inflate,
     "sleeper": Sleeper,
@@ -61,6 +62,7 @@ __all__ = [
     "MinSum",
     "NaN",
     "Poison",
+    "Sidestep",
     "SignFlip",
     "Sleeper",
     "SlowIPM",

@@ -1,6 +1,6 @@
 """What liars know, and what a poison must say."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -25,6 +25,7 @@ class Knowledge:
         liars: How many rows to forge.
         own: The liars' own momenta, for a poison that `trains`.
         rule: The server's rule, and `state` its state before this round.
+        weights: The model's trainable weights.
         shares: The operator's weight for each client, the liars last.
     """
 
@@ -34,6 +35,7 @@ class Knowledge:
     rule: Rule
     state: State
     generator: torch.Generator
+    weights: Sequence[Tensor]
     shares: Floats | None = None
 
     @cached_property
