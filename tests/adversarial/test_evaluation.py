@@ -185,9 +185,8 @@ def test_datasets_loaders_arrays_and_inference_mode_agree(trained):
 def test_transfer_from_a_copy_is_as_strong_as_pgd(trained):
     model, data = trained
     transferred = us.evaluate(model, data, THREAT, us.Transfer(copy.deepcopy(model)))
-    assert transferred.robust_accuracy == pytest.approx(
-        us.evaluate(model, data, THREAT, "pgd").robust_accuracy, abs=0.02
-    )
+    strongest, pgd = (us.evaluate(model, data, THREAT, name) for name in ("default", "pgd"))
+    assert strongest.robust_accuracy <= transferred.robust_accuracy <= pgd.robust_accuracy + 0.02
 
 
 def test_an_interrupted_evaluation_resumes(trained, digits, tmp_path):
@@ -235,3 +234,30 @@ def test_the_authors_model_has_its_published_accuracy(authors, shared):
     reference = json.loads((shared / "models/trades-mnist-smallcnn.reference.json").read_text())
     found = us.evaluate(model, test.first(500), us.Linf(0.3), us.PGD(40, 0.01))
     assert (~found.robust).sum().item() == pytest.approx(len(reference["broken_by_pgd40"]), abs=3)
+
+
+class Centering(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        torch.manual_seed(1)
+        self.in_place, self.head = in_place, nn.Linear(64, 4)
+
+    def forward(self, x):
+        x = x if self.in_place else x.clone()
+        x -= 0.5
+        return self.head(x.flatten(1))
+
+
+@pytest.mark.parametrize("attack", [us.Square(200), "quick", us.FAB(10)], ids=str)
+def test_a_model_that_changes_its_input_in_place_gets_the_same_verdicts(attack):
+    x = torch.rand(50, 1, 8, 8)
+    y, before = Centering(False)(x).argmax(1), x.clone()
+    found, expected = (
+        us.evaluate(Centering(in_place), (x, y), us.Linf(0.01), attack).robust
+        for in_place in (True, False)
+    )
+    assert found.equal(expected) and not found.all() and x.equal(before)
+    trades, losses = us.TRADES(us.Linf(0.1)), []
+    for in_place in (True, False):
+        losses.append(trades(Centering(in_place), x, y))
+    assert losses[0] == losses[1] and x.equal(before)

@@ -118,7 +118,9 @@ class FastModel:
         batched = torch._C._functorch.is_functorch_wrapped_tensor(x)
         autocast = torch.autocast(x.device.type, torch.bfloat16) if self.low_precision else None
         with autocast or nullcontext(), (None if batched else self.layers) or nullcontext():
-            output = self.model(x.to(self.narrow) if self.narrow and x.is_floating_point() else x)
+            # A copy, since some models normalise their input in place.
+            dtype = self.narrow if self.narrow and x.is_floating_point() else x.dtype
+            output = self.model(x.to(dtype, copy=True))
         return as_logits(output)
 
     def _wants_bfloat16(self, precision: Precision) -> bool:

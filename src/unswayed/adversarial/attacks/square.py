@@ -2,21 +2,23 @@
 
 import bisect
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unswayed.adversarial.attacks.arena import Arena
+from unswayed.adversarial.attacks.arena import Arena, Lanes
 from unswayed.adversarial.attacks.losses import margin
 from unswayed.adversarial.attacks.pgd import check_counts
-from unswayed.adversarial.threats import Linf, Threat, per_example
+from unswayed.adversarial.threats import Linf, per_example
 
 # The share of the image that a window covers halves after each of these queries.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _FULL_SCHEDULE = 5000
 
-Window = tuple[slice, slice, slice, slice]
+Window = tuple[slice, ...]
+_WHOLE = (slice(None),)
 
 
 @dataclass(frozen=True)
@@ -40,40 +42,53 @@ class Square:
         check_counts(self, queries=self.queries)
 
     def run(self, arena: Arena, examples: Tensor) -> None:
-        lanes, threat = arena.lanes(examples), arena.threat
-        proposals = (_Corners if isinstance(threat, Linf) else _Bumps)(threat, arena.generator)
-        if self.warm:
-            lanes.delta = _as_images(threat.to_threat_units(arena.best[examples] - lanes.x))
-        else:
-            lanes.delta = proposals.first(_as_images(lanes.x))
+        lanes = arena.lanes(examples)
+        search = (_Corners if isinstance(arena.threat, Linf) else _Bumps)(arena, lanes)
+        search.begin(arena.best[examples] if self.warm else None)
         lanes.value = lanes.x.new_full((len(lanes),), -torch.inf)
-        delta, project = lanes.delta, threat.projector(lanes.x)
         for query in range(self.queries):
-            if query:
-                halvings = bisect.bisect_left(
-                    _HALVINGS, query * max(_FULL_SCHEDULE / self.queries, 1)
-                )
-                delta = proposals.next(lanes.delta, self.cover / 2**halvings)
-            points = project(lanes.x + threat.to_data_units(delta.view_as(lanes.x)))
+            halvings = bisect.bisect_left(_HALVINGS, query * max(_FULL_SCHEDULE / self.queries, 1))
+            points = search.propose(self.cover / 2**halvings) if query else search.points()
             logits = arena.logits(points)
             value = margin(logits, lanes.y, lanes.y)
-            # Taking ties lets the search wander over a model whose outputs are flat.
-            (taken,) = (value >= lanes.value).nonzero(as_tuple=True)
-            lanes.delta.index_copy_(0, taken, delta.index_select(0, taken))
+            going = arena.observe(lanes, points, logits)
+            if query:  # Taking ties lets the search wander over a model whose outputs are flat.
+                search.undo(~(value >= lanes.value))
             lanes.value = torch.maximum(value, lanes.value)
-            if not lanes.keep(arena.observe(lanes, points, logits)):
+            if not lanes.keep(going):
                 return
-            if len(lanes) < len(points):
-                project = threat.projector(lanes.x)
 
 
 def _as_images(x: Tensor) -> Tensor:
     return x.contiguous() if x.ndim == 4 else x.reshape(len(x), 1, -1, x.shape[-1])
 
 
-class _Proposals:
-    def __init__(self, threat: Threat, generator: torch.Generator) -> None:
-        self.epsilon, self.generator = threat.epsilon, generator
+class _Search(ABC):
+    """Changes `lanes.images` in a window, and takes the change back where it did not help."""
+
+    def __init__(self, arena: Arena, lanes: Lanes) -> None:
+        self.threat, self.epsilon = arena.threat, arena.threat.epsilon
+        self.generator, self.lanes = arena.generator, lanes
+
+    @abstractmethod
+    def begin(self, start: Tensor | None) -> None: ...
+
+    @abstractmethod
+    def points(self) -> Tensor: ...
+
+    @abstractmethod
+    def change(self, cover: float) -> tuple[Window, Tensor]:
+        """A window of the images, and its new values."""
+
+    def propose(self, cover: float) -> Tensor:
+        window, self.new = self.change(cover)
+        self.changed = self.lanes.images[window]
+        self.old = self.changed.clone()
+        self.changed.copy_(self.new)
+        return self.points()
+
+    def undo(self, refused: Tensor) -> None:
+        self.changed.copy_(torch.where(per_example(refused, self.old), self.old, self.new))
 
     def signs(self, like: Tensor, width: int = 1) -> Tensor:
         shape = len(like), like.shape[1], 1, width
@@ -92,24 +107,49 @@ class _Proposals:
         return slice(None), slice(None), slice(top, top + rows), slice(left, left + columns)
 
 
-class _Corners(_Proposals):
-    """For L∞: each channel of the window goes to +ε or to −ε."""
+class _Corners(_Search):
+    """For L∞: each channel of the window goes to +ε or to −ε. The images are the points."""
 
-    def first(self, x: Tensor) -> Tensor:
-        return (self.epsilon * self.signs(x, x.shape[3])).expand_as(x).contiguous()
+    def begin(self, start: Tensor | None) -> None:
+        lanes = self.lanes
+        lanes.low, lanes.high = (
+            _as_images(self.threat.project(lanes.x, torch.full_like(lanes.x, far)))
+            for far in (-torch.inf, torch.inf)
+        )
+        if start is None:
+            stripes = self.signs(lanes.low, lanes.low.shape[3]) > 0
+            lanes.images = torch.where(stripes, lanes.high, lanes.low).contiguous()
+        else:
+            lanes.images = _as_images(self.threat.project(lanes.x, start))
 
-    def next(self, delta: Tensor, cover: float) -> Tensor:
-        window = self.window(delta, *self.sides(delta, cover, least=1))
-        patch = self.epsilon * self.signs(delta)
-        # A window that already has these signs would waste the query.
-        same = (delta[window] * patch > 0).flatten(1).all(1)
-        delta = delta.clone()
-        delta[window] = torch.where(per_example(same, patch), -patch, patch)
-        return delta
+    def points(self) -> Tensor:
+        return self.lanes.images.view(self.lanes.x.shape)
+
+    def change(self, cover: float) -> tuple[Window, Tensor]:
+        images = self.lanes.images
+        window = self.window(images, *self.sides(images, cover, least=1))
+        low, high, up = self.lanes.low[window], self.lanes.high[window], self.signs(images) > 0
+        # A window that is already at this corner would waste the query.
+        same = (torch.where(up, high, low) == images[window]).flatten(1).all(1)
+        return window, torch.where(up ^ per_example(same, up), high, low)
 
 
-class _Bumps(_Proposals):
-    """For L2: empty one window, and spend what that frees on a bump in another."""
+class _Bumps(_Search):
+    """For L2: empty one window, and spend that on a bump in another. The images are δ."""
+
+    def begin(self, start: Tensor | None) -> None:
+        x = self.lanes.x
+        if start is None:
+            self.lanes.images = self.first(_as_images(x))
+        else:
+            self.lanes.images = _as_images(self.threat.to_threat_units(start - x))
+
+    def points(self) -> Tensor:
+        x, delta = self.lanes.x, self.lanes.images
+        return self.threat.project(x, x + self.threat.to_data_units(delta.view_as(x)))
+
+    def change(self, cover: float) -> tuple[Window, Tensor]:
+        return _WHOLE, self.next(self.lanes.images, cover)
 
     def first(self, x: Tensor) -> Tensor:
         delta = torch.zeros_like(x, memory_format=torch.contiguous_format)

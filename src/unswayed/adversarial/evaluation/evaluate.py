@@ -21,13 +21,11 @@ from unswayed.core.checkpoints import load_checkpoint, save_checkpoint
 from unswayed.core.devices import Precision, check_precision, device_of
 from unswayed.core.errors import require
 from unswayed.core.examples import Examples, as_examples
-from unswayed.core.modules import without_ddp
+from unswayed.core.modules import has_layer, without_ddp
 from unswayed.core.seeding import borrowed_global_stream, stream
 from unswayed.core.world import ALONE, World
 
 _BLOCK_VALUES = 1 << 24
-# The most examples in a block, and values in a batch. A GPU takes as long over few as over many.
-_CPU_SIZES, _GPU_SIZES = (500, 1 << 17), (5000, 1 << 21)
 _KEPT_BYTES = 1 << 28
 # What bfloat16 may get wrong, as a share of the logits' size. Nearer misses are checked exactly.
 _BFLOAT16_ROUNDING = 0.01
@@ -73,12 +71,12 @@ def evaluate(
     stages, examples = as_stages(attack), as_examples(data)
     require(len(examples), "There are no examples to evaluate.")
     values = max(examples.first(1).tensors()[0].numel(), 1)
-    block_examples, batch_values = _GPU_SIZES if device_of(model).type == "cuda" else _CPU_SIZES
+    block_examples, batch_values = _sizes(model)
     size = min(block_examples, max(_BLOCK_VALUES // values, 32))
     blocks = torch.arange(len(examples)).tensor_split(math.ceil(len(examples) / size))
     for block in blocks:  # Bad data is refused before any time is spent.
         threat.check(examples.take(block)[0])
-    batch_size = batch_size or min(max(batch_values // values, 16), batch_values >> 8)
+    batch_size = batch_size or min(max(batch_values // values, 16), block_examples)
     job = _Job(_widened(without_ddp(model)), threat, stages, batch_size, precision, seed)
 
     mine = list(enumerate(blocks))[world.share(len(blocks))]
@@ -196,6 +194,14 @@ class _Job:
         for model in (self.model, *(getattr(s.attack, "source", nn.Module()) for s in self.stages)):
             yield from model.parameters()
             yield from model.buffers()
+
+
+def _sizes(model: nn.Module) -> tuple[int, int]:
+    """The most examples in a block, and input values in a batch."""
+    if device_of(model).type == "cuda":  # It takes as long over few examples as over many.
+        return 5000, 1 << 21
+    # A convolution's activations are far larger than its input, and should stay in cache.
+    return 500, 1 << 17 if has_layer(model, nn.Conv2d) else 1 << 19
 
 
 def _widened(model: nn.Module) -> nn.Module:

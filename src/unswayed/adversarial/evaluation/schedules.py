@@ -13,7 +13,7 @@ from unswayed.core.errors import require
 from unswayed.core.names import require_name
 
 # However few examples there are, a stage attacks this many.
-_LEAST_DEPTH = 24
+_LEAST_DEPTH = 10
 # Examples drawn from beyond a stage's depth, as a share of it, to test that the ranking holds.
 _SENTINELS = 1 / 8
 
