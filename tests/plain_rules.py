@@ -90,7 +90,7 @@ def guarded(x, center, radius, trail):
     pulls = np.array([*clipped(norm([*clipped(np.ones(len(x)))], axis=1))])
     along = pulls @ trail / norm(trail)
     chance = upper_median(norm(pulls, axis=1)) / len(trail) ** 0.5
-    limit = max(3 * upper_median(abs(along)), 5 * chance)
+    limit = max(4 * upper_median(abs(along)), 5 * chance)
     return center + (pulls * (limit / np.maximum(along, limit))[:, None])[kept].mean(0)
 
 

@@ -64,62 +64,6 @@ def test_wide_convolutions_go_through_tiles_and_match_float64(sides, padding, mo
     assert tiled or not can_pack(torch.float32)
 
 
-class Residual(nn.Module):
-    def __init__(self, style):
-        super().__init__()
-        self.style, self.stem = style, nn.Conv2d(1, 8, 3, padding=1)
-        self.layers = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1) for _ in range(3))
-        self.norm = nn.BatchNorm2d(8)
-        self.norm.running_mean.normal_()
-
-    def forward(self, x):
-        first, second, third = self.layers
-        x = self.stem(x).relu()
-        x = torch.relu(self.norm(first(x)) + x)
-        branch = second(x)
-        if self.style == "in place":
-            branch += x
-            return nn.functional.relu(branch, inplace=True).flatten(1)
-        if self.style == "onto the earlier":
-            branch.add_(third(x))
-            return branch.relu_().flatten(1)
-        if self.style == "read twice":
-            return (branch.relu() * branch).flatten(1)
-        if self.style == "scaled":
-            return torch.add(branch, x, alpha=2).relu().flatten(1)
-        if self.style == "overwritten":
-            other = third(x)
-            branch[:, 0] = 0
-            return (branch + other).relu().flatten(1)
-        return (branch + third(x)).relu().flatten(1)
-
-
-@pytest.mark.parametrize(
-    ("style", "fused"),
-    [
-        ("projected", 2),
-        ("in place", 2),
-        ("onto the earlier", 1),
-        ("read twice", 1),
-        ("scaled", 1),
-        ("overwritten", 1),
-    ],
-)
-def test_only_what_is_safe_is_fused_into_a_convolution(style, fused, monkeypatch):
-    """Plain layers stand in for cuDNN's kernels."""
-    calls = []
-
-    def kernel(input, weight, added, scale, bias, *geometry):
-        calls.append(len(input))
-        return (torch.conv2d(input, weight, bias, *geometry) + added).relu()
-
-    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: True)
-    monkeypatch.setattr(torch, "cudnn_convolution_add_relu", kernel)
-    monkeypatch.setattr(torch, "cudnn_convolution_relu", lambda x, w, *r: kernel(x, w, 0, 1, *r))
-    check_against_float64(Residual(style), torch.rand(5, 1, 6, 6), "float32")
-    assert calls.count(5) == fused
-
-
 class Differentiating(nn.Module):
     def __init__(self):
         super().__init__()

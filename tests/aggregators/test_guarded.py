@@ -51,7 +51,7 @@ def test_liars_who_keep_pulling_one_way_are_reined_in():
         state = result.state
         drifts.append([each.value @ way / (way @ way) for each in (result, unreined)])
     drift, without = np.mean(drifts[20:], axis=0)
-    assert drift < 3 / 20 / 3 and drift < without / 2
+    assert drift < without / 2 and without == pytest.approx(3 / 20, abs=0.01)
     assert set(result.reasons) == {0, 1, 2}
 
 

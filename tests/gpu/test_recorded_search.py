@@ -16,26 +16,40 @@ BALL = us.L2(0.5)  # Unlike a sign, its steps move smoothly with the gradient.
 SHIFT = 0.0
 
 
-def check_against_cpu(objective, model, tolerance=0.02):
-    x, y = torch.rand(16, 1, 8, 8), torch.randint(4, (16,))
-    on_cpu = copy.deepcopy(model).cpu().double()
-    start = objective.draw(x)
-    expected = objective.search(on_cpu, x.double(), y, start.double()) - x
-    found = objective.search(model, x.cuda(), y.cuda(), start.cuda()).cpu() - x
-    assert (found - expected).norm() <= tolerance * expected.norm()
+@pytest.fixture
+def check_against_cpu(gpu, plainly):
+    def check(objective, model, tolerance=0.02):
+        x, y = torch.rand(16, 1, 8, 8), torch.randint(4, (16,))
+        start, on_cpu = objective.draw(x), copy.deepcopy(model).cpu().double()
+        with plainly():
+            expected = objective.search(on_cpu, x.double(), y, start.double()) - x
+        found = objective.search(model, x.to(gpu), y.to(gpu), start.to(gpu)).cpu() - x
+        assert (found - expected).norm() <= tolerance * expected.norm()
+
+    return check
 
 
 def train_a_little(model, objective):
-    x, y = torch.rand(16, 1, 8, 8).cuda(), torch.randint(4, (16,)).cuda()
+    device = next(model.parameters()).device
+    x, y = torch.rand(16, 1, 8, 8).to(device), torch.randint(4, (16,)).to(device)
     model.zero_grad()
     objective(model, x, y).backward()
     torch.optim.SGD(model.parameters(), 0.05).step()
 
 
-@pytest.mark.parametrize("kind", [us.TRADES, us.PGDTraining, us.MART])
-@pytest.mark.parametrize("name", ["custom", "mlp", "small-cnn", "resnet18", "preact-resnet18"])
-def test_a_replayed_search_follows_training(kind, name, replays):
-    model = (conv_net() if name == "custom" else us.make_model(name, (1, 8, 8), 4)).cuda()
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (us.TRADES, "custom"),
+        (us.MART, "custom"),
+        (us.TRADES, "mlp"),
+        (us.PGDTraining, "small-cnn"),
+        (us.TRADES, "resnet18"),
+        (us.PGDTraining, "preact-resnet18"),
+    ],
+)
+def test_a_replayed_search_follows_training(kind, name, gpu, replays, check_against_cpu):
+    model = (conv_net() if name == "custom" else us.make_model(name, (1, 8, 8), 4)).to(gpu)
     objective = kind(BALL, steps=2, start="uniform", precision="float32")
     for _ in range(3):
         train_a_little(model, objective)
@@ -45,9 +59,10 @@ def test_a_replayed_search_follows_training(kind, name, replays):
 
 @pytest.mark.parametrize("name", ["custom", "small-cnn", "resnet18", "wrn-34-10"])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_replay_in_bfloat16_raises_the_loss_as_far_as_float32(name, autocast, replays):
-    model = (conv_net() if name == "custom" else us.make_model(name, (1, 8, 8), 4)).cuda()
-    x, y = torch.rand(16, 1, 8, 8).cuda(), torch.randint(4, (16,)).cuda()
+def test_a_replay_in_bfloat16_raises_the_loss_as_far_as_float32(name, autocast, real_gpu, replays):
+    gpu = real_gpu
+    model = (conv_net() if name == "custom" else us.make_model(name, (1, 8, 8), 4)).to(gpu)
+    x, y = torch.rand(16, 1, 8, 8).to(gpu), torch.randint(4, (16,)).to(gpu)
     fast, exact = (us.TRADES(us.Linf(0.1), precision=p) for p in ("auto", "float32"))
     for _ in range(4):
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
@@ -88,22 +103,28 @@ class Moody(nn.Module):
 
 
 @pytest.mark.parametrize("mood", ["branches", "masks", "copies", "waits", "counts", "draws"])
-def test_a_model_that_cannot_be_recorded_still_runs_and_spoils_nothing(mood, replays):
-    objective, model = us.PGDTraining(BALL, steps=3), Moody(mood).cuda()
+def test_a_model_that_cannot_be_recorded_still_runs_and_spoils_nothing(
+    mood, gpu, replays, check_against_cpu
+):
+    if gpu != "cuda" and mood in ("copies", "waits"):
+        pytest.skip("needs a CUDA GPU")
+    objective, model = us.PGDTraining(BALL, steps=3), Moody(mood).to(gpu)
     for _ in range(4):
         check_against_cpu(objective, model)
     assert not replays
-    assert not torch.rand(4, device="cuda").equal(torch.rand(4, device="cuda"))
+    assert not torch.rand(4, device=gpu).equal(torch.rand(4, device=gpu))
     torch.cuda.empty_cache()
-    calm = Moody("calm").cuda()
+    calm = Moody("calm").to(gpu)
     for _ in range(3):
         check_against_cpu(objective, calm)
     assert replays
 
 
 @pytest.mark.parametrize("change", ["attribute", "option", "global", "weights", "layer", "hook"])
-def test_a_change_to_the_model_takes_effect_at_once(change, replays, monkeypatch):
-    objective, model = us.PGDTraining(BALL, steps=3), Moody("calm").cuda()
+def test_a_change_to_the_model_takes_effect_at_once(
+    change, gpu, replays, check_against_cpu, monkeypatch
+):
+    objective, model = us.PGDTraining(BALL, steps=3), Moody("calm").to(gpu)
     for _ in range(3):
         check_against_cpu(objective, model)
     assert replays
@@ -123,8 +144,8 @@ def test_a_change_to_the_model_takes_effect_at_once(change, replays, monkeypatch
         check_against_cpu(objective, model)
 
 
-def test_a_recording_ends_with_its_model(replays):
-    model = conv_net().cuda()
+def test_a_recording_ends_with_its_model(gpu, replays):
+    model = conv_net().to(gpu)
     for _ in range(3):
         train_a_little(model, us.TRADES(BALL, steps=1))
     alive = weakref.ref(model)

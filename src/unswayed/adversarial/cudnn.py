@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unswayed.core.devices import is_fast_gpu
+
 
 def can_fuse(input: Tensor, weight: Tensor) -> bool:
     aligned = weight.shape[0] % 8 == 0 and weight.shape[1] % 8 == 0
-    return aligned and weight.dtype != torch.float64 and torch.backends.cudnn.is_acceptable(input)
+    usable = is_fast_gpu(input.device) and torch.backends.cudnn.is_acceptable(input)
+    return usable and aligned and weight.dtype != torch.float64
 
 
 class ConvolveAndRectify(torch.autograd.Function):

@@ -14,7 +14,7 @@ from unswayed.adversarial.ascent import away_from
 from unswayed.adversarial.cudnn import ConvolveAndRectify, can_fuse
 from unswayed.adversarial.fusion import NORMS, RELUS, SUMS, Functions, Fusion, find_fusions
 from unswayed.adversarial.packed import PackedConvolution, PackedLayer, PackedLinear, can_pack
-from unswayed.core.devices import Precision
+from unswayed.core.devices import Precision, is_fast_gpu
 from unswayed.core.fastpath import FastLayers, FastModel, is_small
 from unswayed.core.modules import has_layer, in_mode, without_ddp
 
@@ -138,7 +138,9 @@ class FrozenModel(FastModel):
         wide = any(isinstance(m, nn.Linear) and not is_small(m.weight) for m in model.modules())
         if self.layers is None and (self.compiled or not wide):
             return
-        fusable = has_layer(model, nn.BatchNorm2d) or (self.convolutional and sample.is_cuda)
+        fusable = has_layer(model, nn.BatchNorm2d) or (
+            self.convolutional and is_fast_gpu(sample.device)
+        )
         sample = sample[:2].to(self.narrow or sample.dtype, copy=True)
         fusions = find_fusions(model, sample) if fusable else {}
         self.layers = _FrozenLayers(self.low_precision, fusions)

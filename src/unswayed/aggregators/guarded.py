@@ -25,7 +25,7 @@ _GROWTH = 1.0005
 _ACCORD, _CONFLICT, _STALEMATE = 1.5, 0.5, 0.05
 _STALEMATE_SHRINK = 0.99
 # How much harder one may pull along the trail than the median client, or than chance would.
-_LEAD, _CHANCE = 3.0, 5.0
+_LEAD, _CHANCE = 4.0, 5.0
 _TOO_LONG = "a longer pull than most, alone or in a crowd"
 _LEADING = "leading the model on, where most do not follow"
 
@@ -41,7 +41,7 @@ class GuardedScreening(Rule):
        median). Shorten it to at most τ / √k, where its crowd k counts the offsets that point its
        way, its own included.
     3. Rein in. Shorten any offset that pulls along the trail, the mean of the last 50 or so
-       aggregates, over 3 times as hard as the median one pulls either way.
+       aggregates, over 4 times as hard as the median one pulls either way.
     4. Add the mean of the offsets to the previous aggregate.
 
     τ stays between 0.25 and 1.5 times the median of √k · length. It is at the top while most

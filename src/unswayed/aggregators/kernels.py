@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unswayed.aggregators.gathered import Gathered, Rows, columns, size_of
-from unswayed.core.devices import send
+from unswayed.core.devices import is_fast_gpu, send
 
 T = TypeVar("T")
 Floats = NDArray[np.float64]
@@ -110,7 +110,7 @@ def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None)
         block = columns(rows, start, start + width)
         used = block.shape[1]
         # On a GPU, one product of so few rows would leave most processors idle.
-        chunks = 1 if rows.is_cpu else -(-used // max(_GPU_CHUNK, count**2))
+        chunks = -(-used // max(_GPU_CHUNK, count**2)) if is_fast_gpu(rows.device) else 1
         wide = block.new_empty(count + 2, used + -used % chunks, dtype=torch.float64)
         wide[:count, :used], wide[:, used:] = block, 0
         for row, vector in zip(wide[count:, :used], (last, other), strict=True):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unswayed.aggregators.kernels import is_compiled, is_small
+from unswayed.core.devices import is_fast_gpu
 
 _COMPILED_ROWS = 64
 _SORTS_BEFORE_COMPILING = 100
@@ -47,7 +48,7 @@ def sort_columns(block: Tensor) -> Tensor:
 
 
 def _on_gpu(block: Tensor) -> Tensor:
-    suits = block.is_cuda and 2 <= len(block) <= _COMPILED_ROWS and block.stride(1) == 1
+    suits = is_fast_gpu(block.device) and 2 <= len(block) <= _COMPILED_ROWS and block.stride(1) == 1
     # Sorting is exact, so a run's result does not depend on when the kernel takes over.
     if suits and next(_gpu_sorts) >= _SORTS_BEFORE_COMPILING and (kernel := _gpu_kernel()):
         return kernel(block)

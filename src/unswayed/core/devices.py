@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from typing import Literal, get_args
 
 import torch
@@ -11,6 +12,8 @@ from unswayed.core.errors import UnswayedError, require
 from unswayed.core.names import require_name
 
 Precision = Literal["auto", "float32", "bfloat16"]
+
+_GPU = "cuda"
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -44,11 +47,16 @@ def check_precision(precision: str) -> None:
     require_name("precision", precision, get_args(Precision))
 
 
+def is_fast_gpu(device: torch.device) -> bool:
+    """Whether to take the paths that only a GPU has: graphs, fused kernels and bfloat16."""
+    return device.type == _GPU and os.environ.get("UNSWAYED_FAST_CUDA") == "1"
+
+
 @functools.cache
 def has_fast_bfloat16(device_type: str) -> bool:
     """Emulated bfloat16 is slower than float32."""
     if device_type == "cuda":
-        return torch.version.hip is None and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cuda.is_bf16_supported(including_emulation=False)
     if device_type != "cpu":
         return False
     capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()

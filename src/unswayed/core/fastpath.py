@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from unswayed.core.devices import Precision, has_fast_bfloat16, reuse_freed_memory
+from unswayed.core.devices import Precision, has_fast_bfloat16, is_fast_gpu, reuse_freed_memory
 from unswayed.core.modules import as_logits, has_layer, without_ddp
 
 # Below these sizes bfloat16 saves less time than its casts cost.
@@ -129,6 +129,8 @@ class FastModel:
             return False
         if precision == "bfloat16":
             return True
+        if weight.is_cuda and not is_fast_gpu(weight.device):
+            return False
         return has_fast_bfloat16(weight.device.type) and (
             self.convolutional or sum(p.numel() for p in self.model.parameters()) >= _LARGE_MODEL
         )

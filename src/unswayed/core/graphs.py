@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unswayed.core.devices import is_fast_gpu
+
 T = TypeVar("T")
 
 _KEPT_PER_MODEL = 4
@@ -87,7 +89,7 @@ def recorded(model: nn.Module, purpose: Any, x: Tensor, record: Callable[[], T])
     That is so on a CPU, the first time, and for a model that waits for a value, has hooks, draws
     random numbers on the host or changes itself. A recording must not refer to its model.
     """
-    if not x.is_cuda or torch.cuda.is_current_stream_capturing():
+    if not is_fast_gpu(x.device) or torch.cuda.is_current_stream_capturing():
         return None
     key = _snapshot(model, purpose, x)
     if key is None:
@@ -148,7 +150,7 @@ def _describe(value: Any, depth: int = _SNAPSHOT_DEPTH) -> Hashable:
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
-        if value.is_cpu and value.numel() == 1:  # A kernel takes this by value.
+        if value.numel() == 1 and not is_fast_gpu(value.device):  # A kernel takes it by value.
             return value.item()
         return value.data_ptr(), value.shape, value.dtype, value.requires_grad
     if isinstance(value, np.generic):

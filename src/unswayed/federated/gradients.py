@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from unswayed.core.devices import device_of
+from unswayed.core.devices import device_of, is_fast_gpu
 from unswayed.core.flat import running_statistics, trainable
 from unswayed.core.graphs import Replay, recorded
 from unswayed.core.modules import call_with, has_layer
@@ -41,7 +41,7 @@ def batched_gradients(model: nn.Module, objective: Objective, batches: Batches) 
         RuntimeError: If the model or the objective draws random numbers or branches on values.
     """
     loss, tensors = _searched(model, objective, batches)
-    return _replayed(_shared if batches.x.is_cuda else _copied, model, loss, tensors)
+    return _replayed(_shared if is_fast_gpu(batches.x.device) else _copied, model, loss, tensors)
 
 
 def batching_pays(model: nn.Module) -> bool:
@@ -50,7 +50,7 @@ def batching_pays(model: nn.Module) -> bool:
     This is a fixed test and not a timing, so that a seed always gives the same run.
     """
     convolutional = has_layer(model, (nn.Conv1d, nn.Conv2d, nn.Conv3d))
-    return not (running_statistics(model) or (convolutional and device_of(model).type == "cpu"))
+    return not (running_statistics(model) or (convolutional and not is_fast_gpu(device_of(model))))
 
 
 def _searched(
