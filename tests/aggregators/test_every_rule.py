@@ -98,6 +98,14 @@ def test_large_updates_that_are_no_plain_matrix_agree_with_one(rule, form):
         assert found.kept[:N].equal(expected.kept)
 
 
+@each(ALL)
+def test_autocast_does_not_round_the_result(rule):
+    x = uneven_rows(10_000)
+    with torch.autocast("cpu", torch.bfloat16):
+        value = rule(x).value
+    assert value.equal(rule(x).value)
+
+
 def one_liar_fewer(rule):
     changes = {"tolerate": F - 1} if hasattr(rule, "tolerate") else {}
     if hasattr(rule, "rule"):

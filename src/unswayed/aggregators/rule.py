@@ -122,6 +122,10 @@ class Rule(ABC):
             weights: A positive weight for each client, set by the operator.
             like: A correct update. By default the most common form is taken as correct.
         """
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):  # It would round the aggregate to 3 digits.
+                with torch.autocast(device, enabled=False):
+                    return self(updates, state, weights=weights, like=like)
         replies = read_replies(updates, like)
         rows, senders, reasons = replies.rows, replies.senders, replies.faults
         clients = len(senders) + len(reasons)

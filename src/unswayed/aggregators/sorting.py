@@ -68,7 +68,8 @@ def _gpu_kernel() -> Callable[[Tensor], Tensor] | None:
 
 def sorted_median(ordered: Tensor) -> Tensor:
     """The median of each sorted column: the middle value, or halfway between the middle two."""
-    return mean_of_rows(ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1])
+    count = ordered.shape[0]
+    return torch.add(ordered[(count - 1) // 2] * 0.5, ordered[count // 2], alpha=0.5)
 
 
 def mean_of_rows(block: Tensor) -> Tensor:
