@@ -100,7 +100,7 @@ def test_large_updates_that_are_no_plain_matrix_agree_with_one(rule, form):
 
 @each(ALL)
 def test_autocast_does_not_round_the_result(rule):
-    x = uneven_rows(10_000)
+    x = uneven_rows(10_000) / 20
     with torch.autocast("cpu", torch.bfloat16):
         value = rule(x).value
     assert value.equal(rule(x).value)
