@@ -5,9 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from unswayed.adversarial import winograd
 from unswayed.adversarial.frozen import frozen
-from unswayed.adversarial.packed import can_pack
 from unswayed.core.fastpath import FastModel
 
 SHAPES = [(3, 1, 0, 1), (3, 1, 1, 1), (1, 1, 2, 1), (7, 2, 3, 1), (3, 2, 0, 2), (2, 1, 1, 3)]
@@ -50,18 +48,6 @@ def test_grouped_reflected_shared_and_wide_layers_match_float64(precision):
         nn.Linear(200, 4),
     )
     check_against_float64(model, torch.rand(5, 3, 10, 10), precision)
-
-
-@pytest.mark.parametrize("sides", [(16, 16), (15, 19), (14, 12)])
-@pytest.mark.parametrize("padding", [0, 1, 2, (0, 1)])
-def test_wide_convolutions_go_through_tiles_and_match_float64(sides, padding, monkeypatch):
-    tiled, convolve = [], winograd.convolve
-    monkeypatch.setattr(winograd, "convolve", lambda *args: tiled.append(1) or convolve(*args))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    layer = nn.Conv2d(72, 88, 3, padding=padding, bias=padding != 1)
-    model = nn.Sequential(layer, nn.SiLU(inplace=True), nn.Flatten())
-    check_against_float64(model, torch.rand(40, 72, *sides), "float32")
-    assert tiled or not can_pack(torch.float32)
 
 
 class Differentiating(nn.Module):

@@ -5,7 +5,6 @@ These are the oneDNN calls that `torch.compile` emits for inference, without its
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,10 +17,6 @@ from unswayed.core.fastpath import IMAGE_CHANNELS, for_halves, in_halves
 
 _ONEDNN = torch.ops.mkldnn
 _NO_ACTIVATION: tuple[str, list[float], str] = ("none", [], "")
-_POINTWISE = [0, 0], [1, 1], [1, 1]
-# Winograd's transforms run in one thread, so more threads need more channels to repay them. It
-# also needs enough tiles to repay weights four times the size, and to repay loading its kernels.
-_CHANNELS_PER_THREAD, _WORTH_TILING = 32, 1 << 21
 
 
 @functools.cache
@@ -47,8 +42,8 @@ class _ThroughFixedLayer(torch.autograd.Function):
 class PackedLayer:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, None if bias is None else bias.detach().to(weight.dtype)
-        self.packed: Any = None
-        self.transposed: Any = None
+        self.packed: Tensor | None = None
+        self.transposed: Tensor | None = None
 
     def __call__(self, input: Tensor) -> Tensor:
         if input.requires_grad and torch.is_grad_enabled():
@@ -75,47 +70,6 @@ class PackedLinear(PackedLayer):
         return gradient @ self.weight
 
 
-class _Direction:
-    """One direction of a convolution, whose weight is laid out on first use."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, *geometry: Any) -> None:
-        self.weight, self.bias, self.geometry = weight, bias, geometry
-        self.packed: Tensor | None = None
-        self.tiled: _Direction | None = None
-
-    def __call__(self, input: Tensor) -> Tensor:
-        if self._tiling_pays(input):
-            from unswayed.adversarial import winograd
-
-            if self.tiled is None:
-                self.tiled = _Direction(*winograd.spread(self.weight, self.bias), *_POINTWISE, 36)
-            return winograd.convolve(input.detach(), len(self.weight), self.geometry[0], self.tiled)
-        if self.packed is None:
-            self.packed = _ONEDNN._reorder_convolution_weight(
-                self.weight, *self.geometry, input.shape
-            )
-        input = input.to(memory_format=torch.channels_last)
-        return _ONEDNN._convolution_pointwise(
-            input, self.packed, self.bias, *self.geometry, *_NO_ACTIVATION
-        )
-
-    def _tiling_pays(self, input: Tensor) -> bool:
-        padding, *rest = self.geometry
-        outputs, inputs, *kernel = self.weight.shape
-        if input.dtype != torch.float32 or kernel != [3, 3] or rest != [[1, 1], [1, 1], 1]:
-            return False
-        height, width = (
-            side + 2 * pad - 2 for side, pad in zip(input.shape[2:], padding, strict=True)
-        )
-        tiles = math.ceil(height / 4) * math.ceil(width / 4)
-        return (
-            min(inputs, outputs) >= _CHANNELS_PER_THREAD * max(torch.get_num_threads(), 2)
-            and 16 * tiles <= 1.5 * height * width
-            and len(input) * tiles >= max(inputs, outputs) / 8
-            and len(input) * tiles * inputs * outputs >= _WORTH_TILING
-        )
-
-
 class PackedConvolution(PackedLayer):
     """A convolution with one group. `geometry` is its stride, padding and dilation."""
 
@@ -131,20 +85,22 @@ class PackedConvolution(PackedLayer):
     def forward(self, input: Tensor) -> Tensor:
         halved = self.reads_image and self.weight.dtype == torch.bfloat16
         input = in_halves(input) if halved else input.to(self.weight.dtype)
+        geometry = self.padding, self.stride, self.dilation, 1
         if self.packed is None:
             weight = for_halves(self.weight) if halved else self.weight
-            self.packed = _Direction(weight, self.bias, self.padding, self.stride, self.dilation, 1)
-        return self.packed(input)
+            self.packed = _ONEDNN._reorder_convolution_weight(weight, *geometry, input.shape)
+        return _convolve(input, self.packed, self.bias, geometry)
 
     def backward(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         if self.reads_image:
             return self._onto_image(gradient, shape)
         if self.stride != [1, 1] or min(self.back_padding) < 0:
             return self.plain_backward(gradient, shape)
+        geometry = self.back_padding, self.stride, self.dilation, 1
         if self.transposed is None:
             weight = self.weight.flip(2, 3).transpose(0, 1)
-            self.transposed = _Direction(weight, None, self.back_padding, [1, 1], self.dilation, 1)
-        return self.transposed(gradient)
+            self.transposed = _ONEDNN._reorder_convolution_weight(weight, *geometry, gradient.shape)
+        return _convolve(gradient, self.transposed, None, geometry)
 
     def plain_backward(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         # Only its layout is read. A gradient in another layout would slow every layer before.
@@ -168,3 +124,8 @@ class PackedConvolution(PackedLayer):
             across = slice(column * self.dilation[1], None, self.stride[1])
             image[:, :, down, across][:, :, :height, :width].add_(taps[:, row, column])
         return F.pad(image.transpose(0, 1), (-left, -left, -top, -top))
+
+
+def _convolve(input: Tensor, weight: Any, bias: Tensor | None, geometry: Sequence[Any]) -> Tensor:
+    input = input.to(memory_format=torch.channels_last)
+    return _ONEDNN._convolution_pointwise(input, weight, bias, *geometry, *_NO_ACTIVATION)

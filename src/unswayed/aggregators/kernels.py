@@ -76,7 +76,9 @@ def _compiled_sum(name: str, rows: Rows, *vectors: Tensor | None) -> Floats:
         block = columns(rows, start, stop).contiguous().numpy()
         return kernel(block, *(array[start:stop] for array in arrays), 0, stop - start)
 
-    width = max(_WORTH_A_THREAD // len(rows), 1) if in_place else 2 * _block_width(rows)
+    # A power of two splits evenly over threads, yet keeps the sum's order apart from their number.
+    blocks = 1 << (size_of(rows) // _WORTH_A_THREAD).bit_length()
+    width = -(-rows.shape[1] // blocks) if in_place else 2 * _block_width(rows)
     return functools.reduce(np.add, _over_blocks(rows, width, work))
 
 
