@@ -8,6 +8,8 @@ import numpy as np
 # Columns at a time, so that a few rows of them stay in the first-level cache.
 _WIDTH = 256
 _CACHE_LINE = 64
+# Rows that stay in the first-level cache while all others pass by.
+_PANEL = 12
 
 
 @numba.njit(nogil=True, cache=True)
@@ -40,17 +42,18 @@ def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
                 block[i, k] = value
                 total += value * beside[k]
             along[i] += total
-        for i in range(0, padded, 3):
-            for j in range(0, i + 1, 3):
-                s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
-                for k in range(_WIDTH):
-                    a0, a1, a2 = block[i, k], block[i + 1, k], block[i + 2, k]
-                    b0, b1, b2 = block[j, k], block[j + 1, k], block[j + 2, k]
-                    s0, s1, s2 = s0 + a0 * b0, s1 + a0 * b1, s2 + a0 * b2
-                    s3, s4, s5 = s3 + a1 * b0, s4 + a1 * b1, s5 + a1 * b2
-                    s6, s7, s8 = s6 + a2 * b0, s7 + a2 * b1, s8 + a2 * b2
-                for position, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7, s8)):
-                    sums[i + position // 3, j + position % 3] += total
+        for panel in range(0, padded, _PANEL):
+            for j in range(0, min(panel + _PANEL, padded), 3):
+                for i in range(max(panel, j), min(panel + _PANEL, padded), 3):
+                    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
+                    for k in range(_WIDTH):
+                        a0, a1, a2 = block[i, k], block[i + 1, k], block[i + 2, k]
+                        b0, b1, b2 = block[j, k], block[j + 1, k], block[j + 2, k]
+                        s0, s1, s2 = s0 + a0 * b0, s1 + a0 * b1, s2 + a0 * b2
+                        s3, s4, s5 = s3 + a1 * b0, s4 + a1 * b1, s5 + a1 * b2
+                        s6, s7, s8 = s6 + a2 * b0, s7 + a2 * b1, s8 + a2 * b2
+                    for position, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7, s8)):
+                        sums[i + position // 3, j + position % 3] += total
     for i in range(count):
         for j in range(i):
             sums[j, i] = sums[i, j]
