@@ -69,6 +69,15 @@ def test_liars_together_pull_at_most_root_f_radii(seed, liars, size, fan):
     assert result.value[50:].norm() <= limit * (1 + 1e-6)
 
 
+def test_two_updates_give_their_mean_however_they_grow():
+    state = None
+    for round in range(20):
+        x = torch.randn(2, 500, dtype=torch.float64) * 1.5**round
+        result = RULE(x, state)
+        state = result.state
+        torch.testing.assert_close(result.value, x.mean(0))
+
+
 def test_a_client_that_drifts_away_is_clipped_and_one_that_jumps_is_dropped():
     state = None
     for round in range(40):

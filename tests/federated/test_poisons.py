@@ -12,7 +12,7 @@ def knowledge(rule=None, length=2000, liars=3, state=None):
     honest = torch.randn(20 - liars, length) * torch.rand(length) + 0.3 * torch.randn(length)
     own = torch.randn(liars, length)
     rule, state, weights = rule or us.Mean(), state or us.State(), [torch.randn(length)]
-    return Knowledge(honest, liars, own, rule, state, torch.Generator(), weights)
+    return Knowledge(honest, liars, own, rule, state, torch.Generator(), weights=weights)
 
 
 def sent(poison, known):

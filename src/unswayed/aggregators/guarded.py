@@ -75,6 +75,8 @@ class GuardedScreening(Rule):
             trial = clipped_step(center, mean, clipping_factors(crowded, radius))
             radius = _bounded(_adjusted(radius, points, trial, lengths, crowded), typical)
         factors = _within_crowds(lengths, agreement, clipping_factors(crowded, radius), radius)
+        if points.count <= 2:  # Neither can outvote the other, so clipping would only add lag.
+            factors = np.ones(points.count)
         reins = _reins(points, factors, lengths)
         return Decision(
             points.located(clipped_step(center, mean, factors * reins)),

@@ -153,8 +153,8 @@ class Federation:
             self.server.rule,
             self.server.state,
             stream(self.seed, self.round, "poison"),
-            self.server.weights,
             self.server.shares,
+            self.server.weights,
         )
         lies[:, :length], self.memory = self.poison.forge(known, self.memory)
         if self.poison.trains:

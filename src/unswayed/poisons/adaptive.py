@@ -87,6 +87,7 @@ class Sidestep(Poison):
         require(self.rounds >= 2, f"Sidestep: rounds must be at least 2, but is {self.rounds}.")
 
     def forge(self, known: Knowledge, memory: Memory) -> tuple[Tensor, Memory]:
+        require(known.weights, "Sidestep follows the model. Give Knowledge its weights.")
         direction = _AIMS[self.aim].direction(known)
         now = flatten(known.weights).to(direction)
         past = memory.get("past", now).to(now).lerp(now, 1 / self.rounds)

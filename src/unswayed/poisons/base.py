@@ -25,8 +25,8 @@ class Knowledge:
         liars: How many rows to forge.
         own: The liars' own momenta, for a poison that `trains`.
         rule: The server's rule, and `state` its state before this round.
-        weights: The model's trainable weights.
         shares: The operator's weight for each client, the liars last.
+        weights: The model's trainable weights.
     """
 
     honest: Tensor
@@ -35,8 +35,8 @@ class Knowledge:
     rule: Rule
     state: State
     generator: torch.Generator
-    weights: Sequence[Tensor]
     shares: Floats | None = None
+    weights: Sequence[Tensor] = ()
 
     @cached_property
     def mean(self) -> Tensor:
