@@ -81,6 +81,16 @@ def test_kernels_match_numpy(rows, values):
     np.testing.assert_allclose(inner_products(x, last, other), wide[:-1] @ wide.T, atol=1e-8)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_very_long_rows_give_the_mean_of_those_kept(dtype):
+    x = torch.randn(4, 4_200_001, dtype=dtype)
+    x[1] *= 1e30
+    result = us.GuardedScreening()(x)
+    torch.testing.assert_close(result.value, x[[0, 2, 3]].mean(0))
+    torch.testing.assert_close(result.state.trail, result.value / 50)
+    assert result.state.center.equal(result.value)
+
+
 @pytest.mark.parametrize("length", [10, 100_000])
 @pytest.mark.parametrize("huge", [1e200, 1e306])
 def test_clipping_holds_a_float64_row_whose_square_overflows(length, huge):

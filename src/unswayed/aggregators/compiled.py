@@ -36,11 +36,13 @@ def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
             block[:] = 0
         for i in range(count if len(last) else count - 1):
             source = rows[i, start:stop] if i < count - 1 else last[start:stop]
-            beside, total = other[start:stop] if len(other) else source, 0.0
             for k in range(len(source)):
-                value = np.float64(source[k])
-                block[i, k] = value
-                total += value * beside[k]
+                block[i, k] = source[k]
+        beside = other[start:stop]
+        for i in range(count):
+            total = 0.0
+            for k in range(len(beside)):
+                total += block[i, k] * beside[k]
             along[i] += total
         for panel in range(0, padded, _PANEL):
             for j in range(0, min(panel + _PANEL, padded), 3):
@@ -57,7 +59,7 @@ def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
     for i in range(count):
         for j in range(i):
             sums[j, i] = sums[i, j]
-        sums[i, count] = along[i] if len(other) else 0
+        sums[i, count] = along[i]
     return sums[:count, : count + 1]
 
 
@@ -72,6 +74,20 @@ def squared_distances(rows: Any, point: Any, begin: int, end: int) -> Any:
             total += (np.float64(row[k]) - np.float64(other[k])) ** 2
         sums[i] = total
     return sums
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+def weighted_sum(rows: Any, used: Any, weights: Any, out: Any, begin: int, end: int) -> None:
+    """Sum the `used` rows, four at a time and a multiple of four in all, into zeros."""
+    for start in range(begin, end, 16 * _WIDTH):
+        stop = min(start + 16 * _WIDTH, end)
+        total = out[start:stop]
+        for i in range(0, len(used), 4):
+            a, b = rows[used[i], start:stop], rows[used[i + 1], start:stop]
+            c, d = rows[used[i + 2], start:stop], rows[used[i + 3], start:stop]
+            p, q, r, s = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
+            for k in range(len(total)):
+                total[k] += p * a[k] + q * b[k] + r * c[k] + s * d[k]
 
 
 @numba.njit(nogil=True, cache=True, fastmath=True)

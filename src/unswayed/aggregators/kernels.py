@@ -26,6 +26,7 @@ _CPU_BLOCK = 1 << 19
 _GPU_BLOCK = 1 << 25
 _WORTH_COMPILING = 1 << 18
 _WORTH_A_THREAD = 1 << 22
+_WORTH_SUMMING = 1 << 23
 _COMPILED_GRAM_ROWS = 400
 _GPU_CHUNK = 512
 
@@ -147,8 +148,28 @@ def weighted_sum(rows: Rows, weights: Floats) -> Tensor:
     (used,) = weights.nonzero()
     if isinstance(rows, Gathered):
         return rows.weighted_sum({int(row): float(weights[row]) for row in used})
+    if rows.is_cpu and rows.is_contiguous() and len(used) * rows.shape[1] >= _WORTH_SUMMING:
+        return _compiled_weighted_sum(rows, used, weights[used])
     span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
     return like_rows(weights[span], rows) @ rows[span]
+
+
+def _compiled_weighted_sum(rows: Tensor, used: NDArray[np.intp], weights: Floats) -> Tensor:
+    from unswayed.aggregators import compiled
+
+    array, spare = rows.numpy(), (0, -len(used) % 4)
+    total = np.zeros(rows.shape[1], array.dtype)
+    padded = np.pad(used, spare, "edge"), np.pad(weights, spare).astype(array.dtype)
+    work = functools.partial(compiled.weighted_sum, array, *padded, total)
+    list(_over_blocks(rows, _block_width(rows), work))
+    return torch.from_numpy(total)
+
+
+def empty_like(vector: Tensor) -> Tensor:
+    """NumPy asks for huge pages, which spares a long vector thousands of page faults."""
+    if vector.is_cpu and vector.numel() >= _WORTH_A_THREAD:
+        return torch.from_numpy(np.empty_like(vector.numpy()))
+    return torch.empty_like(vector)
 
 
 def by_column_blocks(rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:

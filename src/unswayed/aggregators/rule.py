@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unswayed.aggregators.basis import Basis, Mask
 from unswayed.aggregators.gathered import Rows
-from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.kernels import Floats, empty_like
 from unswayed.aggregators.points import Points
 from unswayed.aggregators.replies import read_replies
 from unswayed.core.errors import require
@@ -168,10 +168,10 @@ class Rule(ABC):
 
     def _next_state(self, state: State, value: Tensor, memory: Mapping[str, float]) -> State:
         # A copy, because callers often scale the value in place.
-        center, trail = value.clone() if self.uses_center else None, None
+        center, trail = empty_like(value).copy_(value) if self.uses_center else None, None
         if self.trail_rounds:
-            share = 1 / self.trail_rounds
-            trail = share * value if state.trail is None else state.trail.lerp(value, share)
+            before = value.new_zeros(()) if state.trail is None else state.trail
+            trail = torch.lerp(before, value, 1 / self.trail_rounds, out=empty_like(value))
         return State(state.round + 1, center, memory, trail)
 
     def check_weights(self, weights: Sequence[float], clients: int) -> Floats:
