@@ -130,5 +130,7 @@ for clients, length, repeats in SIZES:
         print(f"{job}: ours {times['ours']:,.2f} ms; {'; '.join(peers)}", flush=True)
 
 x = torch.randn(20, 10_000_000)
-rules = {"one read": torch.sum, "Screening": us.Screening(1e4), "default": us.GuardedScreening()}
+default, state = us.GuardedScreening(), us.GuardedScreening()(x).state
+rules = {"one read": torch.sum, "Screening": us.Screening(1e4)}
+rules["default, in a later round"] = lambda x: default(x, state)
 print_row("20 × 10,000,000", take_turns(on(x, rules)), "one read")
