@@ -170,13 +170,14 @@ class Linf(Threat):
         return delta.flatten(1).abs().amax(1)
 
     def project(self, x: Tensor, points: Tensor) -> Tensor:
-        return points.clamp(*self._box(x))
+        return points.clamp(*self.box(x))
 
     def projector(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        low, high = self._box(x)
+        low, high = self.box(x)
         return lambda points: points.clamp_(low, high)
 
-    def _box(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def box(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value that each feature may take."""
         radius = self.epsilon * (self.scale.to(x) if isinstance(self.scale, Tensor) else 1)
         low, high = x - radius, x + radius
         if self.bounds is None:

@@ -49,7 +49,7 @@ Rows = Tensor | Gathered
 def gather(pieces: Sequence[Sequence[Tensor]], like: Tensor) -> Rows:
     """A row for each client, with the type and device of `like`."""
     rows = Gathered(pieces, like)
-    return rows if size_of(rows) >= _WORTH_SPARING else rows.columns(0, rows.shape[1])
+    return rows if size_of(rows) >= _WORTH_SPARING else whole(rows)
 
 
 def only(rows: Rows, numbers: Sequence[int]) -> Rows:
@@ -66,3 +66,7 @@ def columns(rows: Rows, start: int, stop: int) -> Tensor:
     if isinstance(rows, Gathered):
         return rows.columns(start, min(stop, rows.shape[1]))
     return rows if start == 0 and stop >= rows.shape[1] else rows[:, start:stop]
+
+
+def whole(rows: Rows) -> Tensor:
+    return columns(rows, 0, rows.shape[1])

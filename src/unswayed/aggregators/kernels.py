@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unswayed.aggregators.gathered import Gathered, Rows, columns, size_of
+from unswayed.aggregators.gathered import Gathered, Rows, columns, size_of, whole
 from unswayed.core.devices import is_fast_gpu, send
 
 T = TypeVar("T")
@@ -43,10 +43,6 @@ def like_rows(numbers: Floats, rows: Rows) -> Tensor:
     return send(torch.from_numpy(numbers).to(rows.dtype), rows.device)
 
 
-def _whole(rows: Rows) -> Tensor:
-    return columns(rows, 0, rows.shape[1])
-
-
 def _block_width(rows: Rows) -> int:
     return max((_CPU_BLOCK if rows.is_cpu else _GPU_BLOCK) // len(rows), 512)
 
@@ -56,7 +52,7 @@ def _over_blocks(rows: Rows, width: int, work: Callable[[int, int], T]) -> Itera
     length, threads = rows.shape[1], torch.get_num_threads()
     starts = range(0, max(length, 1), width)
     stops = [min(start + width, length) for start in starts]
-    if threads == 1 or not rows.is_cpu or size_of(rows) <= _WORTH_A_THREAD:
+    if min(threads, len(starts)) == 1 or not rows.is_cpu or size_of(rows) <= _WORTH_A_THREAD:
         return map(work, starts, stops)
     with ThreadPoolExecutor(threads) as pool:
         shares = np.array_split(np.array([starts, stops]), threads, axis=1)
@@ -73,7 +69,7 @@ def _compiled_sum(name: str, rows: Rows, *vectors: Tensor | None) -> Floats:
 
     def work(start: int, stop: int) -> Floats:
         if in_place:
-            return kernel(_whole(rows).numpy(), *arrays, start, stop)
+            return kernel(whole(rows).numpy(), *arrays, start, stop)
         block = columns(rows, start, stop).contiguous().numpy()
         return kernel(block, *(array[start:stop] for array in arrays), 0, stop - start)
 
@@ -87,7 +83,7 @@ def squared_distances(rows: Rows, point: Tensor | None) -> Floats:
     """From each row to the point, or to zero, in one read. Only for rows on a CPU."""
     if is_compiled(rows):
         return _compiled_sum("squared_distances", rows, point)
-    offsets = _whole(rows).numpy().astype(np.float64)
+    offsets = whole(rows).numpy().astype(np.float64)
     if point is not None:
         offsets -= point.numpy()
     return np.einsum("ij,ij->i", offsets, offsets)
@@ -104,7 +100,7 @@ def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None)
         return _compiled_sum("gram", rows, last, other)
     if is_small(rows):
         wide = np.empty((count + 2, rows.shape[1]))
-        wide[:count] = _whole(rows).numpy()
+        wide[:count] = whole(rows).numpy()
         wide[-2], wide[-1] = (0 if vector is None else vector.numpy() for vector in (last, other))
         with np.errstate(all="ignore"):
             return np.dot(wide, wide.T)[:-1]
@@ -128,7 +124,7 @@ def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None)
 
 def finite_rows(rows: Rows) -> NDArray[np.bool_]:
     if is_small(rows):
-        return np.logical_and.reduce(np.isfinite(_whole(rows).numpy()), axis=1)
+        return np.logical_and.reduce(np.isfinite(whole(rows).numpy()), axis=1)
 
     def check(start: int, stop: int) -> NDArray[np.bool_]:
         block = columns(rows, start, stop)
@@ -143,7 +139,7 @@ def finite_rows(rows: Rows) -> NDArray[np.bool_]:
 
 def weighted_sum(rows: Rows, weights: Floats) -> Tensor:
     if is_small(rows):
-        array = _whole(rows).numpy()
+        array = whole(rows).numpy()
         return torch.from_numpy(np.dot(weights.astype(array.dtype), array))
     (used,) = weights.nonzero()
     if isinstance(rows, Gathered):
@@ -176,7 +172,7 @@ def by_column_blocks(rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """Reduce [rows, columns] to [columns], a block at a time."""
     width = _block_width(rows)
     if rows.shape[1] <= width:
-        return reduce(_whole(rows))
+        return reduce(whole(rows))
     result = torch.empty(rows.shape[1], dtype=rows.dtype, device=rows.device)
 
     def fill(start: int, stop: int) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unswayed.aggregators.basis import Basis, Mask
-from unswayed.aggregators.gathered import columns
+from unswayed.aggregators.gathered import whole
 from unswayed.aggregators.kernels import Floats, by_column_blocks, like_rows, squared_distances
 
 
@@ -108,7 +108,7 @@ class Points:
 
     def matrix(self) -> Tensor:
         """All coordinates of all points, which must not be changed."""
-        rows = columns(self.basis.whole_rows, 0, self.basis.whole_rows.shape[1])
+        rows = whole(self.basis.whole_rows)
         return rows if self.mix is None else like_rows(self.mix, rows) @ rows
 
     def by_coordinate(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:

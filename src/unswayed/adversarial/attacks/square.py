@@ -110,12 +110,11 @@ class _Search(ABC):
 class _Corners(_Search):
     """For L∞: each channel of the window goes to +ε or to −ε. The images are the points."""
 
+    threat: Linf
+
     def begin(self, start: Tensor | None) -> None:
         lanes = self.lanes
-        lanes.low, lanes.high = (
-            _as_images(self.threat.project(lanes.x, torch.full_like(lanes.x, far)))
-            for far in (-torch.inf, torch.inf)
-        )
+        lanes.low, lanes.high = map(_as_images, self.threat.box(lanes.x))
         if start is None:
             stripes = self.signs(lanes.low, lanes.low.shape[3]) > 0
             lanes.images = torch.where(stripes, lanes.high, lanes.low).contiguous()

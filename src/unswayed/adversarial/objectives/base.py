@@ -96,12 +96,12 @@ class AdversarialObjective(ABC):
         # Lightning and others validate under inference mode, where no gradient can be taken.
         model = without_ddp(model)
         with torch.inference_mode(False), torch.no_grad(), in_mode(model, training=False):
-            tensors = x.detach().to(start.dtype, copy=True), as_labels(y), start.clone()
-            sample = x.detach().clone()
-            record = partial(RecordedModel, model, sample.to(start.dtype), self.precision)
+            x = x.detach().to(start.dtype, copy=True)
+            tensors = x, as_labels(y), start.clone()
+            record = partial(RecordedModel, model, x, self.precision)
             if replayed := recorded(model, ("search", self.precision), x, record):
                 return self._search_chunk(replayed, *tensors)
-            fixed = FrozenModel(model, sample, self.precision)
+            fixed = FrozenModel(model, x, self.precision)
             chunks = zip(*(t.tensor_split(fixed.chunks(x)) for t in tensors), strict=True)
             return torch.cat([self._search_chunk(fixed, *chunk) for chunk in chunks])
 
