@@ -1,3 +1,4 @@
+import copy
 import os
 import socket
 import subprocess
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
+
+from unswayed.adversarial.frozen import frozen
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "unswayed"]
@@ -104,3 +107,19 @@ def write_table(path, rows, delimiter=",", end="\n", start=""):
 
 def flat_weights(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def check_against_float64(model, x, precision):
+    """A frozen model's logits and input gradients, on the batch and then on two examples."""
+    wide = copy.deepcopy(model).double().eval()
+    tolerance = 1e-5 if precision == "float32" else 2e-2
+    with frozen(model, x, precision) as fixed:
+        for part in (x, x[:2]):
+            points = part.double().requires_grad_()
+            expected = wide(points)
+            slope = torch.randn(expected.shape)
+            (steepest,) = torch.autograd.grad(expected, points, slope.double())
+            found = fixed.gradient(part, lambda logits, slope=slope: slope)
+            for ours, right in zip(found, (expected, steepest), strict=True):
+                assert (ours - right).norm() <= tolerance * right.norm()
+    assert all(weight.grad is None for weight in model.parameters())

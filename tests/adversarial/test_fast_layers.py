@@ -1,8 +1,8 @@
-import copy
 import itertools
 
 import pytest
 import torch
+from helpers import check_against_float64
 from torch import nn
 
 from unswayed.adversarial.frozen import frozen
@@ -10,20 +10,6 @@ from unswayed.core.fastpath import FastModel
 
 SHAPES = [(3, 1, 0, 1), (3, 1, 1, 1), (1, 1, 2, 1), (7, 2, 3, 1), (3, 2, 0, 2), (2, 1, 1, 3)]
 SHAPES += [((3, 1), (1, 2), (0, 1), (2, 1)), (3, 1, "same", 1), (4, 4, 0, 1)]
-
-
-def check_against_float64(model, x, precision):
-    wide, points = copy.deepcopy(model).double().eval(), x.double().requires_grad_()
-    expected = wide(points)
-    slope = torch.randn(expected.shape)
-    (steepest,) = torch.autograd.grad(expected, points, slope.double())
-    tolerance = 1e-5 if precision == "float32" else 2e-2
-    with frozen(model, x, precision) as fixed:
-        for count in (len(x), 2):
-            logits, gradient = fixed.gradient(x[:count], lambda z: slope[: len(z)])
-            for found, right in ((logits, expected[:count]), (gradient, steepest[:count])):
-                assert (found - right).norm() <= tolerance * right.norm()
-    assert all(weight.grad is None for weight in model.parameters())
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from unswayed.adversarial import frozen
+from unswayed.adversarial.layers import rerouting
 from unswayed.core import devices
 
 aten = torch.ops.aten
@@ -79,7 +79,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(
         torch, "cudnn_convolution_relu", lambda x, w, *rest: add_and_rectify(x, w, 0, 1, *rest)
     )
-    monkeypatch.setattr(frozen, "can_pack", lambda dtype: False)
+    monkeypatch.setattr(rerouting, "can_pack", lambda dtype: False)
     monkeypatch.setattr(devices, "_GPU", "cpu")
     return "cpu"
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from unswayed.adversarial.cudnn import ConvolveAndRectify
 from unswayed.adversarial.frozen import frozen
+from unswayed.adversarial.layers.cudnn import RectifiedConvolution
 
 
 class Residual(nn.Module):
@@ -50,8 +50,8 @@ class Residual(nn.Module):
     ],
 )
 def test_only_what_is_safe_is_fused_into_a_convolution(style, fused, gpu, monkeypatch):
-    calls, apply = [], ConvolveAndRectify.apply
-    monkeypatch.setattr(ConvolveAndRectify, "apply", lambda *a: calls.append(1) or apply(*a))
+    calls, forward = [], RectifiedConvolution.forward
+    monkeypatch.setattr(RectifiedConvolution, "forward", lambda *a: calls.append(1) or forward(*a))
     model, x = Residual(style).eval(), torch.rand(5, 1, 6, 6)
     points = x.double().requires_grad_()
     expected = copy.deepcopy(model).double()(points)

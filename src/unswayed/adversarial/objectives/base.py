@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unswayed.adversarial.ascent import ascend
+from unswayed.adversarial.chain import Chain, as_chain
 from unswayed.adversarial.frozen import FrozenModel
 from unswayed.adversarial.recorded import RecordedModel
 from unswayed.adversarial.threats import Threat, draw_like
@@ -23,7 +24,7 @@ from unswayed.core.names import require_name
 from unswayed.core.objective import UNLABELED, as_labels, check_smoothing
 
 Start = Literal["near", "uniform"]
-Searched = FrozenModel | RecordedModel
+Searched = FrozenModel | RecordedModel | Chain
 
 _NEAR_NOISE = 0.001
 _NEAR_MAGNIFICATION = 16.0
@@ -102,6 +103,8 @@ class AdversarialObjective(ABC):
             if replayed := recorded(model, ("search", self.precision), x, record):
                 return self._search_chunk(replayed, *tensors)
             fixed = FrozenModel(model, x, self.precision)
+            if not (fixed.low_precision or fixed.narrow) and (chain := as_chain(model, x)):
+                return self._search_chunk(chain, *tensors)
             chunks = zip(*(t.tensor_split(fixed.chunks(x)) for t in tensors), strict=True)
             return torch.cat([self._search_chunk(fixed, *chunk) for chunk in chunks])
 
@@ -145,8 +148,8 @@ class AdversarialObjective(ABC):
 
     def _both_logits(self, model: nn.Module, x: Tensor, perturbed: Tensor) -> tuple[Tensor, Tensor]:
         # Only one pass goes through a DDP wrapper, so that a step has one gradient exchange.
-        clean = FastModel(model, self.precision)(x)
-        return clean, FastModel(without_ddp(model), self.precision)(perturbed)
+        fast, inner = FastModel(model, self.precision), without_ddp(model)
+        return fast(x), (fast if inner is model else FastModel(inner, self.precision))(perturbed)
 
 
 def kl_divergence(clean_logits: Tensor, perturbed_logits: Tensor) -> Tensor:

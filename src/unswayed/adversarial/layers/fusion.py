@@ -16,6 +16,8 @@ Functions = tuple[Any, ...]
 NORMS: Functions = (F.batch_norm,)
 SUMS: Functions = (torch.add, Tensor.add, Tensor.add_)
 RELUS: Functions = (F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
+# What a model may ask of a tensor without reading its values.
+DESCRIPTIONS = int, torch.Size, torch.dtype, torch.device
 
 
 @dataclass
@@ -72,7 +74,9 @@ class _Watcher(TorchFunctionMode):
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(made)):
             given = map(id, tree_leaves((args, kwargs)))
             sources = [self.makers[key] for key in given if key in self.makers]
-            call = _Call(func, args, kwargs or {}, made, sources)
+            # Gradients are off inside an autograd.Function, whose backward pass may be anything.
+            function = func if torch.is_grad_enabled() else None
+            call = _Call(function, args, kwargs or {}, made, sources)
             for source in sources:
                 source.readers.append(call)
             self.calls.append(call)
@@ -82,8 +86,10 @@ class _Watcher(TorchFunctionMode):
 
 def find_fusions(model: nn.Module, sample: Tensor) -> dict[int, Fusion]:
     """Watch one pass. The keys are positions among its convolutions."""
-    with torch.no_grad(), _Watcher() as watcher:
-        model(sample)
+    with torch.enable_grad():
+        sample = sample.detach().requires_grad_().clone()
+        with _Watcher() as watcher:
+            model(sample)
     # A tensor that the pass computed may be another in the next pass.
     own = set(map(id, chain(model.parameters(), model.buffers(), [None])))
     fusions: dict[int, Fusion] = {}

@@ -1,0 +1,68 @@
+"""Max-pooling over 2×2 windows, where PyTorch's own costs as much as a convolution."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unswayed.adversarial.layers.base import empty_images, rectifier_of
+from unswayed.core.threads import launch
+
+_WORTH_COMPILING = 1 << 18
+
+
+def halves(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    input: Tensor,
+) -> bool:
+    """Whether this call of `F.max_pool2d` is one for `Halve`."""
+    settings = (kernel_size, 2), (stride or kernel_size, 2), (padding, 0), (dilation, 1)
+    return (
+        all(given in (usual, (usual, usual)) for given, usual in settings)
+        and not return_indices
+        and input.numel() >= _WORTH_COMPILING
+        and input.is_contiguous(memory_format=torch.channels_last)
+        and input.shape[1] % 32 == 0
+        and min(input.shape[2:]) >= 2
+        and not (ceil_mode and _is_odd(input))
+    )
+
+
+def _is_odd(image: Tensor) -> bool:
+    return bool(image.shape[2] % 2 or image.shape[3] % 2)
+
+
+def _pool(image: Tensor, gradient: Tensor | None, out: Tensor, gated: bool) -> Tensor:
+    from unswayed.adversarial.layers.pooling_kernel import pool
+
+    count, channels, height, width = image.shape
+    job = image, gradient, out, image.itemsize, gated, height, width, channels
+    launch(pool, count * (height // 2), *job)
+    return out
+
+
+class Halve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        ctx.source = rectifier_of(input)
+        ctx.save_for_backward(input)
+        shape = *input.shape[:2], input.shape[2] // 2, input.shape[3] // 2
+        return _pool(input, None, empty_images(shape, input), False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        (input,) = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return torch.autograd.grad(F.max_pool2d(input, 2), input, gradient, create_graph=True)
+        out = (torch.zeros_like if _is_odd(input) else torch.empty_like)(input)
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+        if ctx.source:
+            ctx.source.gated = out
+        return _pool(input, gradient, out, ctx.source is not None)
