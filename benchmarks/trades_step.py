@@ -53,14 +53,14 @@ def tuned_peer_objective(model, steps):
 
 precisions = ["float32"]
 if has_fast_bfloat16(device.type):
-    precisions.append("bfloat16")
+    precisions.append("auto" if device.type == "cpu" else "bfloat16")
 else:
     print("This device has no bfloat16 instructions, so only float32 is timed.")
 for name, shape, batch, steps in CASES:
     x, y = torch.rand(batch, *shape, device=device), torch.randint(10, (batch,), device=device)
     model = us.make_model(name, shape, 10).to(device)
     contenders = {"torchattacks": stepper(model, peer_objective(model, steps), x, y)}
-    if "bfloat16" in precisions:
+    if len(precisions) > 1:
         tuned = copy.deepcopy(model)
         contenders["torchattacks, tuned"] = stepper(tuned, tuned_peer_objective(tuned, steps), x, y)
     for precision in precisions:

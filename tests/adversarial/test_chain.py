@@ -20,8 +20,20 @@ class Dense(nn.Module):
         return self.last(self.middle(self.first(x)))
 
 
-def trained_norm(**options):
-    norm = nn.BatchNorm1d(90, **options)
+def convolved(*layers):
+    """Reads the 90 features as an image, and gives 90 again."""
+    with torch.no_grad():
+        size = nn.Sequential(*layers).eval()(torch.rand(1, 1, 9, 10)).numel()
+    return nn.Sequential(Picture(), *layers, nn.Flatten(), nn.Linear(size, 90))
+
+
+class Picture(nn.Module):
+    def forward(self, x):
+        return x.reshape(-1, 1, 9, 10)
+
+
+def trained_norm(kind=nn.BatchNorm1d, size=90, **options):
+    norm = kind(size, **options)
     for tensor in (*norm.parameters(), norm.running_mean, norm.running_var):
         tensor.data.uniform_(0.5, 2)
     return norm
@@ -42,10 +54,14 @@ CHAINS = [
     trained_norm(),
     trained_norm(affine=False),
     torch.relu,
+    convolved(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 6, 2), nn.Dropout2d()),
+    convolved(nn.Conv2d(1, 8, 3, 2, 1), trained_norm(nn.BatchNorm2d, 8), nn.Conv2d(8, 6, 3, 2)),
+    convolved(nn.MaxPool2d((3, 2), 2, 1, ceil_mode=True)),
 ]
 OTHERS = [
     nn.LayerNorm(90),
     torch.sin,
+    convolved(nn.Conv2d(1, 8, 1), nn.Conv2d(8, 8, 3, groups=2)),
     Reversed.apply,
     lambda x: x - x.relu(),
     lambda x: x.relu() if x.sum() > 0 else x,
@@ -57,7 +73,7 @@ OTHERS = [
 
 @pytest.mark.parametrize("count", [3, 100])
 @pytest.mark.parametrize("middle", CHAINS + OTHERS)
-def test_a_dense_search_takes_the_step_that_autograd_does_in_float64(middle, count):
+def test_a_small_search_takes_the_step_that_autograd_does_in_float64(middle, count):
     model, x = Dense(middle).eval(), torch.rand(count, 20, 30)
     assert (as_chain(model, x) is not None) == (middle in CHAINS)
     objective = us.PGDTraining(us.L2(9.0, bounds=None), steps=1, step_size=1.0)

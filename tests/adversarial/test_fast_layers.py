@@ -58,3 +58,23 @@ def test_bfloat16_sees_a_perturbation_that_it_cannot_hold():
     with frozen(edges, x, "bfloat16") as fixed:
         for model in (fixed, FastModel(edges, "bfloat16")):
             torch.testing.assert_close(model(x), torch.full((2, 8), 1e-4), rtol=0.02, atol=0)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.depthwise = nn.Conv2d(3, 64, 2, 2), nn.Conv2d(64, 64, 3, 2, groups=64)
+        self.wide, self.narrow = nn.Linear(64, 1024), nn.Linear(1024, 32)
+        self.block = nn.TransformerEncoderLayer(32, 2, 64, activation="gelu", batch_first=True)
+
+    def forward(self, x):
+        tokens = self.depthwise(self.patches(x)).flatten(2).mT
+        tokens = self.narrow(self.wide(tokens).tanh_()).add_(1)
+        heads = tokens[:, None]
+        tokens = nn.functional.scaled_dot_product_attention(heads, heads, value=heads)[:, 0]
+        return self.block(tokens).flatten(1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_depthwise_layers_attention_and_layers_over_tokens_match_float64(precision):
+    check_against_float64(Attending(), torch.rand(9, 3, 22, 22), precision)

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from unswayed.core.devices import Precision, has_fast_bfloat16, is_fast_gpu, reuse_freed_memory
-from unswayed.core.modules import as_logits, has_layer, without_ddp
+from unswayed.core.modules import as_logits, has_layer, is_compiled
 
 # Below these sizes bfloat16 saves less time than its casts cost.
 _LARGE_MODEL = 1_000_000
 _LARGE_LAYER = 50_000
 _FEW_LOGITS = 32
 IMAGE_CHANNELS = 4
+_ATTENTION = F.scaled_dot_product_attention, F.multi_head_attention_forward
 
 
 class FastLayers(TorchFunctionMode):
@@ -31,6 +34,7 @@ class FastLayers(TorchFunctionMode):
         }
         if low_precision:
             self.routes[F.linear] = self.linear
+            self.routes |= {function: partial(_attend, function) for function in _ATTENTION}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -48,8 +52,10 @@ class FastLayers(TorchFunctionMode):
     def convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any, **named: Any
     ) -> Tensor:
-        exact = input.shape[-3] <= IMAGE_CHANNELS
-        if self.low_precision and exact and input.shape[-3] == weight.shape[1]:
+        channels, strided = input.shape[-3], rest[:1] not in ((), (1,), ((1, 1),))
+        # A CPU takes ten times as long over a strided depthwise gradient in bfloat16.
+        exact = channels <= IMAGE_CHANNELS or (strided and weight.shape[1] == 1 and input.is_cpu)
+        if self.low_precision and channels == weight.shape[1] <= IMAGE_CHANNELS:
             input, weight, exact = in_halves(input), for_halves(weight), False
         if input.ndim == 4:
             input = input.to(memory_format=torch.channels_last)
@@ -73,6 +79,19 @@ class FastLayers(TorchFunctionMode):
         with torch.autocast(input.device.type, enabled=False):
             weight = self.prepared(weight, weight.dtype)
             return layer(input.to(weight.dtype), weight, bias, *rest, **named)
+
+
+def _attend(attention: Callable[..., Any], query: Tensor, *rest: Any, **named: Any) -> Any:
+    """On a CPU, bfloat16 slows attention over short sequences, and hardly speeds long ones."""
+    if not query.is_cpu:
+        return attention(query, *rest, **named)
+    given, named = tree_map_only(Tensor, _widened, ((query, *rest), named))
+    with torch.autocast("cpu", enabled=False):
+        return attention(*given, **named)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def is_small(weight: Tensor) -> bool:
@@ -109,7 +128,7 @@ class FastModel:
         dtype = next((weight.dtype for weight in model.parameters()), None)
         self.narrow = dtype if dtype in (torch.float16, torch.bfloat16) else None
         self.low_precision = self._wants_bfloat16(precision)
-        self.compiled = hasattr(without_ddp(model), "_orig_mod")
+        self.compiled = is_compiled(model)
         rerouted = (self.convolutional or self.low_precision) and not self.compiled
         self.layers = FastLayers(self.low_precision) if rerouted else None
 

@@ -31,6 +31,10 @@ def without_ddp(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
+def is_compiled(model: nn.Module) -> bool:
+    return hasattr(without_ddp(model), "_orig_mod")
+
+
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Switch every layer's mode, then put back each one's own."""

@@ -4,7 +4,7 @@ These are the oneDNN calls that `torch.compile` emits for inference, without its
 """
 
 import functools
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,13 +26,23 @@ def can_pack(dtype: torch.dtype) -> bool:
     return x86 and native and torch.backends.mkldnn.is_available()
 
 
+def is_usual(input: Tensor, settings: Sequence[Any]) -> bool:
+    """Whether a convolution's stride, padding, dilation and groups suit a fixed layer."""
+    plain = len(settings) == 4 and all(type(part) is tuple for part in settings[:3])
+    return plain and settings[3] == 1 and input.ndim == 4
+
+
 def _activation(relu: bool) -> tuple[str, list[float], str]:
     return "relu" if relu else "none", [], ""
 
 
-def multiply(input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+def is_large_product(input: Tensor, weight: Tensor) -> bool:
+    return input.numel() * weight.shape[0] >= _WORTH_A_CALL
+
+
+def multiply(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """`F.linear` with no gradient. On AMD's CPUs, oneDNN takes half the time of its BLAS."""
-    if input.shape[0] * weight.numel() < _WORTH_A_CALL or not can_pack(weight.dtype):
+    if not (is_large_product(input, weight) and can_pack(weight.dtype)):
         return F.linear(input, weight, bias)
     return _ONEDNN._linear_pointwise.default(input, weight, bias, *_activation(False))
 
@@ -45,7 +55,7 @@ class FixedLinear(FixedLayer):
         return multiply(input.to(self.dtype), self.weight, self.bias)
 
     def backward(self, gradient: Tensor, shape: torch.Size, gate: Tensor | None) -> Tensor:
-        return multiply(gradient, self.weight.T, None)
+        return multiply(gradient, self.weight.T)
 
     def plain_backward(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         return gradient @ self.weight
@@ -80,6 +90,9 @@ class PackedConvolution(FixedConvolution):
             return self._onto_image(gradient, shape)
         if self.stride != [1, 1] or min(self.back_padding) < 0:
             return self.plain_backward(gradient, shape)
+        if self.weight.shape[2:] == (1, 1):  # A plain product, which needs no second weight.
+            pixels = self.laid_out(gradient).permute(0, 2, 3, 1)
+            return multiply(pixels, self.weight.flatten(1).T).permute(0, 3, 1, 2)
         geometry = self.back_padding, self.stride, self.dilation, 1
         if self.transposed is None:
             weight = self.weight.flip(2, 3).transpose(0, 1)
@@ -92,13 +105,14 @@ class PackedConvolution(FixedConvolution):
         """So few channels leave a convolution's vectors empty. A product and shifts are faster."""
         count, channels, height, width = gradient.shape
         taps = self.weight.flatten(1).T @ gradient.permute(0, 2, 3, 1).reshape(-1, channels).T
-        taps = taps.view(*self.weight.shape[1:], count, height, width)
+        taps = taps.view(*self.weight.shape[1:], count, height, width).movedim(0, 2)
         top, left = self.padding
-        image = torch.zeros(
-            shape[1], count, shape[2] + 2 * top, shape[3] + 2 * left, dtype=torch.float32
-        )
-        for row, column in itertools.product(*map(range, self.weight.shape[2:])):
-            down = slice(row * self.dilation[0], None, self.stride[0])
-            across = slice(column * self.dilation[1], None, self.stride[1])
-            image[:, :, down, across][:, :, :height, :width].add_(taps[:, row, column])
+        padded = shape[1], count, shape[2] + 2 * top, shape[3] + 2 * left
+        image = gradient.new_zeros(padded, dtype=torch.float32)
+        (*outer, line, _), (down, across) = image.stride(), self.stride
+        shifts = line * self.dilation[0], self.dilation[1]
+        windows = image.as_strided(taps.shape, (*shifts, *outer, line * down, across))
+        for targets, terms in zip(windows, taps, strict=True):
+            for target, term in zip(targets, terms, strict=True):
+                target.add_(term)
         return F.pad(image.transpose(0, 1), (-left, -left, -top, -top))

@@ -11,7 +11,13 @@ from torch.utils._pytree import tree_leaves
 from unswayed.adversarial.layers.base import FixedLayer
 from unswayed.adversarial.layers.cudnn import RectifiedConvolution, can_fuse
 from unswayed.adversarial.layers.fusion import DESCRIPTIONS, NORMS, RELUS, SUMS, Functions, Fusion
-from unswayed.adversarial.layers.onednn import FixedLinear, PackedConvolution, can_pack
+from unswayed.adversarial.layers.onednn import (
+    FixedLinear,
+    PackedConvolution,
+    can_pack,
+    is_large_product,
+    is_usual,
+)
 from unswayed.adversarial.layers.pooling import Halve, halves
 from unswayed.adversarial.layers.tiled import TiledConvolution, tiling_pays
 from unswayed.core.fastpath import FastLayers, is_small
@@ -93,8 +99,13 @@ class FrozenLayers(FastLayers):
         return output
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if input.ndim == 2 and not is_small(weight) and self._packable(input, weight, bias):
-            return self._fixed(FixedLinear, weight, bias)(input)
+        large = input.ndim >= 2 and weight.ndim == 2 and is_large_product(input, weight)
+        if large and self._packable(input, weight, bias):
+            dtype = weight.dtype if is_small(weight) else self.dtype_for(weight)
+            layer = self._fixed(FixedLinear, weight, bias, dtype)
+            if input.ndim == 2:
+                return layer(input)
+            return layer(input.flatten(0, -2)).unflatten(0, input.shape[:-1])
         return super().linear(input, weight, bias)
 
     def max_pool(self, input: Tensor, *rest: Any, **named: Any) -> Any:
@@ -105,26 +116,25 @@ class FrozenLayers(FastLayers):
     def _convolution(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, rest: Sequence[Any], relu: bool
     ) -> FixedLayer | None:
-        geometry = rest[:3]
-        usual = len(rest) == 4 and rest[3] == 1 and all(type(part) is tuple for part in geometry)
-        if not usual or input.ndim != 4 or input.shape[1] != weight.shape[1]:
+        if not is_usual(input, rest) or input.shape[1] != weight.shape[1]:
             return None
+        geometry, dtype = rest[:3], self.dtype_for(weight)
         if self._packable(input, weight, bias):
-            tiled = tiling_pays(input, weight, self.dtype_for(weight), geometry)
+            tiled = tiling_pays(input, weight, dtype, geometry)
             kind = TiledConvolution if tiled else PackedConvolution
-            return self._fixed(kind, weight, bias, geometry)
+            return self._fixed(kind, weight, bias, dtype, geometry)
         if relu and can_fuse(input, weight) and not _is_batched(input):
-            return self._fixed(RectifiedConvolution, weight, bias, geometry)
+            return self._fixed(RectifiedConvolution, weight, bias, dtype, geometry)
         return None
 
     def _packable(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         own = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
         return own and _suits_kernels(input, self.dtype_for(weight))
 
-    def _fixed(self, kind: Any, weight: Tensor, bias: Tensor | None, *geometry: Any) -> FixedLayer:
-        key = kind, id(weight), id(bias), geometry
+    def _fixed(self, kind: Any, weight: Tensor, bias: Tensor | None, *settings: Any) -> FixedLayer:
+        key = kind, id(weight), id(bias), settings
         if key not in self.fixed:
-            layer = kind(weight, bias, self.dtype_for(weight), *geometry)
+            layer = kind(weight, bias, *settings)
             self.fixed[key] = layer, weight, bias  # While they live, their ids are not reused.
         return self.fixed[key][0]
 

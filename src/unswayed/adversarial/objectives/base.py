@@ -102,9 +102,9 @@ class AdversarialObjective(ABC):
             record = partial(RecordedModel, model, x, self.precision)
             if replayed := recorded(model, ("search", self.precision), x, record):
                 return self._search_chunk(replayed, *tensors)
-            fixed = FrozenModel(model, x, self.precision)
-            if not (fixed.low_precision or fixed.narrow) and (chain := as_chain(model, x)):
+            if self.precision != "bfloat16" and (chain := as_chain(model, x)):
                 return self._search_chunk(chain, *tensors)
+            fixed = FrozenModel(model, x, self.precision)
             chunks = zip(*(t.tensor_split(fixed.chunks(x)) for t in tensors), strict=True)
             return torch.cat([self._search_chunk(fixed, *chunk) for chunk in chunks])
 
