@@ -76,7 +76,7 @@ OTHERS = [
 def test_a_small_search_takes_the_step_that_autograd_does_in_float64(middle, count):
     model, x = Dense(middle).eval(), torch.rand(count, 20, 30)
     assert (as_chain(model, x) is not None) == (middle in CHAINS)
-    objective = us.PGDTraining(us.L2(9.0, bounds=None), steps=1, step_size=1.0)
+    objective = us.PGDTraining(us.L2(9.0, bounds=None), steps=1, step_size=1.0, precision="float32")
     y, before = torch.randint(5, (count,)), x.clone()
     step = objective.search(model, x, y, x) - x
 

@@ -5,11 +5,13 @@ from typing import Any
 import numba
 import numpy as np
 
+from unswayed.core.lanes import prefetch
+
 # Columns at a time, so that a few rows of them stay in the first-level cache.
 _WIDTH = 256
 _CACHE_LINE = 64
-# Rows that stay in the first-level cache while all others pass by.
-_PANEL = 12
+# Triples of rows that stay in the first-level cache while all others pass by.
+_PANEL = 4
 
 
 @numba.njit(nogil=True, cache=True)
@@ -27,9 +29,11 @@ def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
     BLAS is several times slower on so few rows. Nine sums at once keep the loads few.
     """
     count = len(rows) + 1
-    padded = (count + 2) // 3 * 3
-    block = _aligned_zeros(padded * _WIDTH).reshape(padded, _WIDTH)
-    sums, along = np.zeros((padded, padded + 1)), np.zeros(count)
+    triples = (count + 2) // 3
+    block = _aligned_zeros(3 * triples * _WIDTH).reshape(3 * triples, _WIDTH)
+    sums, along = np.zeros((3 * triples, 3 * triples + 1)), np.zeros(count)
+    lines = _WIDTH * rows.itemsize // _CACHE_LINE
+    share = len(rows) * lines // (triples * (triples + 1) // 2) + 1
     for start in range(begin, end, _WIDTH):
         stop = min(start + _WIDTH, end)
         if stop - start < _WIDTH:
@@ -44,9 +48,15 @@ def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
             for k in range(len(beside)):
                 total += block[i, k] * beside[k]
             along[i] += total
-        for panel in range(0, padded, _PANEL):
-            for j in range(0, min(panel + _PANEL, padded), 3):
-                for i in range(max(panel, j), min(panel + _PANEL, padded), 3):
+        later, row, line = np.int64(rows.ctypes.data) + stop * rows.itemsize, 0, 0
+        for panel in range(0, triples, _PANEL):
+            for right in range(min(panel + _PANEL, triples)):
+                for left in range(max(panel, right), min(panel + _PANEL, triples)):
+                    # Memory idles during the products, so ask it for the next columns.
+                    for _ in range(share if row < len(rows) else 0):
+                        prefetch(later + row * rows.strides[0] + line * _CACHE_LINE)
+                        row, line = (row + 1, 0) if line + 1 == lines else (row, line + 1)
+                    i, j = 3 * max(left, 0), 3 * max(right, 0)  # So no index is tested for sign.
                     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
                     for k in range(_WIDTH):
                         a0, a1, a2 = block[i, k], block[i + 1, k], block[i + 2, k]

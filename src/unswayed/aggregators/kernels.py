@@ -5,8 +5,7 @@ chosen by size alone, so that a seed always gives the same run.
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from unswayed.aggregators.gathered import Gathered, Rows, columns, size_of, whole
 from unswayed.core.devices import is_fast_gpu, send
+from unswayed.core.threads import in_parallel
 
 T = TypeVar("T")
 Floats = NDArray[np.float64]
@@ -47,17 +47,16 @@ def _block_width(rows: Rows) -> int:
     return max((_CPU_BLOCK if rows.is_cpu else _GPU_BLOCK) // len(rows), 512)
 
 
-def _over_blocks(rows: Rows, width: int, work: Callable[[int, int], T]) -> Iterable[T]:
+def _over_blocks(rows: Rows, width: int, work: Callable[[int, int], T]) -> list[T]:
     """`work(start, stop)` for each run of columns, in threads where that pays."""
-    length, threads = rows.shape[1], torch.get_num_threads()
-    starts = range(0, max(length, 1), width)
-    stops = [min(start + width, length) for start in starts]
-    if min(threads, len(starts)) == 1 or not rows.is_cpu or size_of(rows) <= _WORTH_A_THREAD:
-        return map(work, starts, stops)
-    with ThreadPoolExecutor(threads) as pool:
-        shares = np.array_split(np.array([starts, stops]), threads, axis=1)
-        done = pool.map(lambda share: list(map(work, *share.tolist())), shares)
-    return (result for results in done for result in results)
+    starts = range(0, max(rows.shape[1], 1), width)
+
+    def block(number: int) -> T:
+        return work(starts[number], min(starts[number] + width, rows.shape[1]))
+
+    if rows.is_cpu and size_of(rows) > _WORTH_A_THREAD:
+        return in_parallel(block, len(starts))
+    return [block(number) for number in range(len(starts))]
 
 
 def _compiled_sum(name: str, rows: Rows, *vectors: Tensor | None) -> Floats:
@@ -157,7 +156,7 @@ def _compiled_weighted_sum(rows: Tensor, used: NDArray[np.intp], weights: Floats
     total = np.zeros(rows.shape[1], array.dtype)
     padded = np.pad(used, spare, "edge"), np.pad(weights, spare).astype(array.dtype)
     work = functools.partial(compiled.weighted_sum, array, *padded, total)
-    list(_over_blocks(rows, _block_width(rows), work))
+    _over_blocks(rows, _block_width(rows), work)
     return torch.from_numpy(total)
 
 
@@ -178,5 +177,5 @@ def by_column_blocks(rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     def fill(start: int, stop: int) -> None:
         result[start:stop] = reduce(columns(rows, start, stop))
 
-    list(_over_blocks(rows, width, fill))
+    _over_blocks(rows, width, fill)
     return result

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unswayed.adversarial.layers.lanes import (
+from unswayed.core.lanes import (
     LANES,
     if_above,
     kernel,

@@ -79,7 +79,7 @@ class TiledConvolution(FixedConvolution):
 
 
 def _pack(weight: Tensor, bias: Tensor | None) -> tuple[Any, Any]:
-    from unswayed.adversarial.layers.lanes import LANES
+    from unswayed.core.lanes import LANES
 
     packed = weight.float().unflatten(0, (-1, LANES)).movedim(1, -1).contiguous()
     bias = weight.new_zeros(len(weight)) if bias is None else bias
@@ -88,7 +88,7 @@ def _pack(weight: Tensor, bias: Tensor | None) -> tuple[Any, Any]:
 
 def _task(tiles: int, outputs: int, threads: int) -> tuple[int, int]:
     """How many tiles and output channels a thread takes at a time."""
-    from unswayed.adversarial.layers.lanes import LANES, ROWS
+    from unswayed.core.lanes import LANES, ROWS
 
     blocks = math.ceil(tiles / _MOST_TILES)
     runs = max(threads // blocks, 1)

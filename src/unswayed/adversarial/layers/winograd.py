@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unswayed.adversarial.layers.lanes import (
+from unswayed.core.lanes import (
     LANES,
     ROWS,
     if_above,
