@@ -14,7 +14,10 @@ def milliseconds(function):
     function()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return 1000 * (time.perf_counter() - began)
+    seconds = time.perf_counter() - began
+    if seconds > 0.02:
+        time.sleep(0.15)  # NumPy's threads spin this long, and would slow the next contender.
+    return 1000 * seconds
 
 
 def take_turns(contenders, repeats=5):

@@ -16,6 +16,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def threads():
+    """Sets the number of threads, for this test alone."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = os.environ.get("UNSWAYED_TEST_DATA")

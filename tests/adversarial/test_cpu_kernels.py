@@ -14,9 +14,9 @@ from torch import nn
 import unswayed as us
 from unswayed.adversarial.frozen import frozen
 from unswayed.adversarial.layers import pooling, rerouting, tiled
-from unswayed.adversarial.layers.onednn import can_pack
+from unswayed.core.products import has_onednn
 
-pytestmark = pytest.mark.skipif(not can_pack(torch.float32), reason="needs an x86 CPU")
+pytestmark = pytest.mark.skipif(not has_onednn(torch.float32), reason="needs an x86 CPU")
 
 
 @pytest.fixture
@@ -35,13 +35,6 @@ def launches(monkeypatch):
     return seen
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("padding", [0, 1, 2, (0, 1)])
 @pytest.mark.parametrize(
@@ -51,7 +44,7 @@ def threads():
 def test_a_tiled_convolution_matches_float64(
     count, inputs, outputs, sides, padding, precision, launches
 ):
-    if not can_pack(getattr(torch, precision)):
+    if not has_onednn(getattr(torch, precision)):
         pytest.skip("needs bfloat16 instructions")
     layer = nn.Conv2d(inputs, outputs, 3, padding=padding, bias=inputs != 64)
     model = nn.Sequential(layer, nn.Flatten())

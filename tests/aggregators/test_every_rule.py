@@ -241,3 +241,12 @@ def test_very_few_clients_give_the_obvious_answer_or_the_condition(rule, clients
 def test_tolerating_nobody_is_the_mean(kind):
     x = uneven_rows()
     torch.testing.assert_close(kind(0)(x).value, x.mean(0))
+
+
+@each(ALL)
+def test_inference_mode_changes_nothing_when_threads_share_the_work(rule, threads):
+    threads(2)
+    x = uneven_rows(400_000).mul(0.005)
+    with torch.inference_mode():
+        inferred = rule(x.clone()).value
+    assert torch.equal(inferred, rule(x).value)

@@ -79,7 +79,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(
         torch, "cudnn_convolution_relu", lambda x, w, *rest: add_and_rectify(x, w, 0, 1, *rest)
     )
-    monkeypatch.setattr(rerouting, "can_pack", lambda dtype: False)
+    monkeypatch.setattr(rerouting, "has_onednn", lambda dtype: False)
     monkeypatch.setattr(devices, "_GPU", "cpu")
     return "cpu"
 

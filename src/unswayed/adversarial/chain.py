@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from unswayed.adversarial.ascent import away_from
 from unswayed.adversarial.layers.fusion import DESCRIPTIONS, RELUS
-from unswayed.adversarial.layers.onednn import PackedConvolution, can_pack, is_usual, multiply
+from unswayed.adversarial.layers.onednn import PackedConvolution, is_usual
 from unswayed.core.modules import as_logits, is_compiled
+from unswayed.core.products import has_onednn, multiply
 
 _aten = torch.ops.aten
 _RESHAPES = (torch.flatten, Tensor.flatten, Tensor.view, Tensor.reshape)
@@ -35,10 +36,9 @@ def _step(function: Any, input: Tensor, output: Tensor, *rest: Any, **named: Any
     if output.dtype != input.dtype or output.shape[:1] != input.shape[:1] or named.get("training"):
         return None
     if function is F.linear and input.ndim == 2 and not named:
-        weight, bias = (None if t is None else t.detach() for t in (*rest, None)[:2])
-        back = rest[0].detach().T
-        return _Step(lambda x: (multiply(x, weight, bias), None), lambda g, _: multiply(g, back))
-    if function is torch.conv2d and is_usual(input, rest[2:]) and can_pack(input.dtype):
+        back = rest[0].T
+        return _Step(lambda x: (multiply(x, *rest), None), lambda g, _: multiply(g, back))
+    if function is torch.conv2d and is_usual(input, rest[2:]) and has_onednn(input.dtype):
         layer = PackedConvolution(rest[0], rest[1], input.dtype, rest[2:5])
         return _Step(lambda x: (layer(x), x.shape), lambda g, shape: layer.backward(g, shape, None))
     if function is F.max_pool2d:

@@ -7,8 +7,9 @@ from unswayed.aggregators.geometric_median import GeometricMedian
 from unswayed.aggregators.guarded import GuardedScreening
 from unswayed.aggregators.krum import Bulyan, Krum, MultiKrum
 from unswayed.aggregators.mean import Mean
+from unswayed.aggregators.outcome import Aggregate, Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Aggregate, Decision, NobodyKeptWarning, Rule, State
+from unswayed.aggregators.rule import NobodyKeptWarning, Rule
 from unswayed.aggregators.screening import Screening
 from unswayed.aggregators.subsets import MDA, SMEA, MoNNA
 from unswayed.aggregators.wrappers import AdaptiveRobustClipping, Bucketing, NearestNeighborMixing

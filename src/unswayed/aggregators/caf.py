@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, State, Tolerant
+from unswayed.aggregators.rule import Tolerant
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,14 @@ class CAF(Tolerant):
         weights = np.ones(points.count)
         best, least = weights, math.inf
         while weights.sum() > points.count - 2 * self.liars(points):
-            live = np.flatnonzero(weights)
+            (live,) = weights.nonzero()
             mean = points.mean(weights)
-            gram, roots = points.gram_around(mean)[np.ix_(live, live)], np.sqrt(mean[live])
+            gram, roots = points.gram_around(mean)[live[:, None], live], np.sqrt(mean[live])
             values, vectors = np.linalg.eigh(roots[:, None] * gram * roots)
             if values[-1] < least:
                 best, least = weights.copy(), values[-1]
-            projections = np.abs(gram @ (roots * vectors[:, -1]))
-            if not projections.max() > 0:
+            projections = np.abs(gram.dot(roots * vectors[:, -1]))
+            if not (most := projections.max()) > 0:
                 break
-            weights[live] *= 1 - (projections / projections.max()) ** 2
+            weights[live] *= 1 - (projections / most) ** 2
         return Decision(points.located(points.mean(best)), best > 0, why_dropped="filtered out")

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, Rule, State, check_radius
+from unswayed.aggregators.rule import Rule, check_radius
 from unswayed.core.errors import require
 
 
 def clipping_factors(lengths: Floats, radius: float) -> Floats:
     """min(1, radius / length), and 1 for a length of 0."""
-    return np.divide(radius, lengths, out=np.ones_like(lengths), where=lengths > radius)
+    return np.divide(radius, lengths, out=np.ones(len(lengths)), where=lengths > radius)
 
 
 def clipped_step(center: Floats, mean: Floats, factors: Floats) -> Floats:
@@ -45,7 +46,7 @@ class CenteredClipping(Rule):
     def decide(self, points: Points, state: State) -> Decision:
         center, mean = points.center, points.mean()
         for iteration in range(self.iterations):
-            lengths = points.distances_from(center) if iteration else points.distances_from_center()
+            lengths = points.distances_from(center) if iteration else points.distances_from_one(-1)
             factors = clipping_factors(lengths, self.radius)
             center = clipped_step(center, mean, factors)
         return Decision(points.located(center), clipped=factors < 1)

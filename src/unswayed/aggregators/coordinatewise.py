@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, Rule, State, Tolerant
+from unswayed.aggregators.rule import Rule, Tolerant
 from unswayed.aggregators.sorting import mean_of_rows, sort_columns, sorted_median
 
 

@@ -57,8 +57,13 @@ def only(rows: Rows, numbers: Sequence[int]) -> Rows:
     return gather([pieces[number] for number in numbers], columns(rows, 0, 0))
 
 
+def row_of(rows: Rows, number: int) -> Tensor:
+    return whole(only(rows, [number]))[0] if isinstance(rows, Gathered) else rows[number]
+
+
 def size_of(rows: Rows) -> int:
-    return rows.shape[0] * rows.shape[1]
+    count, length = rows.shape
+    return count * length
 
 
 def columns(rows: Rows, start: int, stop: int) -> Tensor:
@@ -69,4 +74,4 @@ def columns(rows: Rows, start: int, stop: int) -> Tensor:
 
 
 def whole(rows: Rows) -> Tensor:
-    return columns(rows, 0, rows.shape[1])
+    return rows.columns(0, rows.shape[1]) if isinstance(rows, Gathered) else rows

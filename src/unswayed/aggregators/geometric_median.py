@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, Rule, State
+from unswayed.aggregators.rule import Rule
 from unswayed.aggregators.screening import reach
 from unswayed.core.errors import require
 
@@ -41,6 +42,6 @@ def weiszfeld(points: Points, iterations: int, smoothing: float) -> Floats:
     for _ in range(iterations if smoothing else 0):
         before = weights
         weights = points.mean(1 / np.maximum(points.distances_from(weights), smoothing))
-        if np.abs(weights - before).max() < 1e-7:
+        if (change := weights - before).dot(change) < 1e-14:
             break
     return weights

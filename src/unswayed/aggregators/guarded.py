@@ -9,8 +9,9 @@ from unswayed.aggregators.basis import Mask
 from unswayed.aggregators.centered_clipping import clipped_step, clipping_factors
 from unswayed.aggregators.geometric_median import weiszfeld
 from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, Rule, State
+from unswayed.aggregators.rule import Rule
 from unswayed.aggregators.screening import reach
 
 _SCREEN = 4.0

@@ -21,7 +21,6 @@ T = TypeVar("T")
 Floats = NDArray[np.float64]
 
 # Sizes are in values.
-_SMALL = 1 << 16
 _CPU_BLOCK = 1 << 19
 _GPU_BLOCK = 1 << 25
 _WORTH_COMPILING = 1 << 18
@@ -29,10 +28,12 @@ _WORTH_A_THREAD = 1 << 22
 _WORTH_SUMMING = 1 << 23
 _COMPILED_GRAM_ROWS = 400
 _GPU_CHUNK = 512
+# With more multiplications, NumPy starts threads that wait milliseconds for PyTorch's to sleep.
+_ONE_THREAD = 1 << 21
 
 
 def is_small(rows: Rows) -> bool:
-    return rows.is_cpu and size_of(rows) < _SMALL
+    return rows.is_cpu and size_of(rows) < _WORTH_COMPILING
 
 
 def is_compiled(rows: Rows) -> bool:
@@ -44,7 +45,7 @@ def like_rows(numbers: Floats, rows: Rows) -> Tensor:
 
 
 def _block_width(rows: Rows) -> int:
-    return max((_CPU_BLOCK if rows.is_cpu else _GPU_BLOCK) // len(rows), 512)
+    return max((_CPU_BLOCK if rows.is_cpu else _GPU_BLOCK) // rows.shape[0], 512)
 
 
 def _over_blocks(rows: Rows, width: int, work: Callable[[int, int], T]) -> list[T]:
@@ -83,9 +84,10 @@ def squared_distances(rows: Rows, point: Tensor | None) -> Floats:
     if is_compiled(rows):
         return _compiled_sum("squared_distances", rows, point)
     offsets = whole(rows).numpy().astype(np.float64)
-    if point is not None:
-        offsets -= point.numpy()
-    return np.einsum("ij,ij->i", offsets, offsets)
+    with np.errstate(all="ignore"):
+        if point is not None:
+            offsets -= point.numpy().astype(np.float64)
+        return np.vecdot(offsets, offsets)
 
 
 def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None) -> Floats:
@@ -94,15 +96,19 @@ def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None)
     A vector that is None counts as zero. float32 would lose the distance between rows that are
     close for their size, and overflow on a finite 1e30. So each block is widened while in cache.
     """
-    count = len(rows)
+    count, length = rows.shape
+    if is_small(rows):
+        wide = np.zeros((count + 2, length))
+        wide[:count] = whole(rows).numpy()
+        for row, vector in enumerate((last, other), count):
+            if vector is not None:
+                wide[row] = vector.numpy()
+        if wide.size * count > _ONE_THREAD:
+            return (torch.from_numpy(wide[:-1]) @ torch.from_numpy(wide).T).numpy()
+        with np.errstate(all="ignore"):
+            return wide.dot(wide.T)[:-1]
     if is_compiled(rows) and count <= _COMPILED_GRAM_ROWS:
         return _compiled_sum("gram", rows, last, other)
-    if is_small(rows):
-        wide = np.empty((count + 2, rows.shape[1]))
-        wide[:count] = whole(rows).numpy()
-        wide[-2], wide[-1] = (0 if vector is None else vector.numpy() for vector in (last, other))
-        with np.errstate(all="ignore"):
-            return np.dot(wide, wide.T)[:-1]
 
     def products(start: int) -> Tensor:
         block = columns(rows, start, start + width)
@@ -139,7 +145,7 @@ def finite_rows(rows: Rows) -> NDArray[np.bool_]:
 def weighted_sum(rows: Rows, weights: Floats) -> Tensor:
     if is_small(rows):
         array = whole(rows).numpy()
-        return torch.from_numpy(np.dot(weights.astype(array.dtype), array))
+        return torch.from_numpy(weights.astype(array.dtype).dot(array))
     (used,) = weights.nonzero()
     if isinstance(rows, Gathered):
         return rows.weighted_sum({int(row): float(weights[row]) for row in used})
@@ -165,6 +171,10 @@ def empty_like(vector: Tensor) -> Tensor:
     if vector.is_cpu and vector.numel() >= _WORTH_A_THREAD:
         return torch.from_numpy(np.empty_like(vector.numpy()))
     return torch.empty_like(vector)
+
+
+def copy_of(vector: Tensor) -> Tensor:
+    return vector.clone() if vector.numel() < _WORTH_A_THREAD else empty_like(vector).copy_(vector)
 
 
 def by_column_blocks(rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -7,15 +7,16 @@ import torch
 
 from unswayed.aggregators.coordinatewise import mean_around_median
 from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, State, Tolerant, selected
+from unswayed.aggregators.rule import Tolerant, selected
 from unswayed.core.errors import require
 
 
 def krum_scores(squared_distances: Floats, liars: int) -> Floats:
     """Each point's summed squared distance to its n − f − 2 nearest others (at least one)."""
     others = max(len(squared_distances) - liars - 2, 1)
-    return np.sort(squared_distances, axis=1)[:, : others + 1].sum(1)
+    return np.add.reduce(np.sort(squared_distances)[:, : others + 1], 1)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class MultiKrum(Tolerant):
 
     def decide(self, points: Points, state: State) -> Decision:
         liars = self.liars(points)
-        ranked = np.argsort(krum_scores(points.squared_distances, liars), kind="stable")
+        ranked = krum_scores(points.squared_distances, liars).argsort(kind="stable")
         return selected(points, ranked[: self.keep or points.count - liars])
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, Rule, State
+from unswayed.aggregators.rule import Rule
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unswayed.aggregators.basis import Basis, Mask
-from unswayed.aggregators.gathered import whole
+from unswayed.aggregators.gathered import row_of, whole
 from unswayed.aggregators.kernels import Floats, by_column_blocks, like_rows, squared_distances
+from unswayed.core.products import multiply
 
 
 class Points:
@@ -54,8 +55,8 @@ class Points:
     @cached_property
     def squared_distances(self) -> Floats:
         gram = self.gram[:-1, :-1]
-        squares = gram.diagonal()
-        return np.maximum(squares[:, None] + squares - (gram + gram.T), 0)
+        halves = gram.diagonal() - gram
+        return np.maximum(halves + halves.T, 0)
 
     @property
     def center(self) -> Floats:
@@ -78,17 +79,19 @@ class Points:
         return self.gram[:-1, :-1] - along[:-1, None] - along[:-1] + along @ weights
 
     def distances_from(self, weights: Floats) -> Floats:
-        along = self.gram @ weights
-        return np.sqrt(np.maximum(self.gram.diagonal() - 2 * along + along @ weights, 0))[:-1]
+        along = self.gram.dot(weights)
+        squares = self.gram.diagonal() - (along + along) + along.dot(weights)
+        return np.sqrt(np.maximum(squares[:-1], 0))
 
-    def distances_from_center(self) -> Floats:
-        """As `distances_from(center)`, but it spares many plain rows their inner products."""
+    def distances_from_one(self, number: int) -> Floats:
+        """From a point, or from the previous aggregate at −1. Plain rows need no inner products."""
         basis = self.basis
         if self.mix is None and "products" not in vars(basis) and basis.rows.is_cpu:
-            return np.sqrt(squared_distances(basis.rows, basis.center))
+            point = basis.center if number == -1 else row_of(basis.rows, number)
+            return np.sqrt(squared_distances(basis.rows, point))
         # A float64 row's square can overflow. It is then infinitely far, and spoils no other.
         with np.errstate(invalid="ignore", over="ignore"):
-            squares = self.gram.diagonal() - 2 * self.gram[-1] + self.gram[-1, -1]
+            squares = self.gram.diagonal() - 2 * self.gram[number] + self.gram[number, number]
         return np.sqrt(np.where(np.isfinite(squares), np.maximum(squares, 0), np.inf))[:-1]
 
     def neighbors(self) -> NDArray[np.intp]:
@@ -116,4 +119,4 @@ class Points:
         if self.mix is None:
             return by_column_blocks(self.basis.rows, reduce)
         mix = like_rows(self.mix, self.basis.rows)
-        return by_column_blocks(self.basis.rows, lambda block: reduce(mix @ block))
+        return by_column_blocks(self.basis.rows, lambda block: reduce(multiply(mix, block.T)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unswayed.aggregators.gathered import Rows, gather
+from unswayed.aggregators.outcome import Verdicts
 from unswayed.core.errors import require
 
 
@@ -35,13 +36,14 @@ class Replies:
     template: Any
     parts: list[dict[Any, Tensor]]
 
-    def restore(self, value: Tensor, kept: Sequence[bool]) -> Any:
+    def restore(self, value: Tensor, verdicts: Verdicts) -> Any:
         """Give a flat aggregate the form, shapes and types of a reply."""
         if self.template is None:
             return value
         if isinstance(self.template, Tensor) and self.template.is_floating_point():
             return value.reshape(self.template.shape).to(self.template.dtype)
-        trusted = [part for i, part in zip(self.senders, self.parts, strict=False) if kept[i]]
+        sent = zip(self.senders, self.parts, strict=False)
+        trusted = [part for client, part in sent if client not in verdicts.dropped]
         template = _parts(self.template) or {}
         restored, start = {}, 0
         for key, like in template.items():

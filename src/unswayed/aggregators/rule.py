@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -12,77 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unswayed.aggregators.basis import Basis, Mask
+from unswayed.aggregators.basis import Basis
 from unswayed.aggregators.gathered import Rows
-from unswayed.aggregators.kernels import Floats, empty_like
+from unswayed.aggregators.kernels import Floats, copy_of, empty_like
+from unswayed.aggregators.outcome import Aggregate, Decision, State, Verdicts
 from unswayed.aggregators.points import Points
 from unswayed.aggregators.replies import read_replies
-from unswayed.core.errors import require
+from unswayed.core.errors import UnswayedError, require
 
 
 class NobodyKeptWarning(UserWarning):
     """A rule kept no client, so its aggregate is zero."""
 
 
-@dataclass(frozen=True)
-class State:
-    """What a rule carries from one round to the next. It is never changed in place.
-
-    Attributes:
-        round: How many rounds have passed.
-        center: The previous aggregate as a flat vector, for rules that use it.
-        memory: Any numbers that the rule wants back.
-        trail: A moving average of the aggregates, for rules that use it.
-    """
-
-    round: int = 0
-    center: Tensor | None = None
-    memory: Mapping[str, float] = field(default_factory=dict)
-    trail: Tensor | None = None
-
-
 _FIRST = State()
-
-
-@dataclass(frozen=True)
-class Aggregate:
-    """A rule's answer.
-
-    Attributes:
-        value: The aggregate, in the form of one client's update.
-        kept: For each client, whether its update was used.
-        clipped: For each client, whether its update was shortened first.
-        reasons: Why, for each client that was dropped or clipped.
-        state: Pass this to the next call.
-        problem: If no client was kept, the cause and the fix. `value` is then zero.
-    """
-
-    value: Any
-    kept: Tensor
-    clipped: Tensor
-    reasons: Mapping[int, str]
-    state: State
-    problem: str | None = None
-
-
-@dataclass(frozen=True)
-class Decision:
-    """What `Rule.decide` returns.
-
-    Attributes:
-        value: Coefficients from `Points.located`, or a tensor from `Points.by_coordinate`.
-        kept: For each point, whether it was used; None for all.
-        clipped: For each point, whether it was shortened; None for none.
-        why_clipped: One reason for all, or one for each point.
-    """
-
-    value: Floats | Tensor
-    kept: Mask | None = None
-    clipped: Mask | None = None
-    why_dropped: str = "not selected"
-    why_clipped: str | Sequence[str] = "beyond the clipping radius"
-    memory: Mapping[str, float] = field(default_factory=dict)
-    problem: str | None = None
 
 
 class Rule(ABC):
@@ -151,24 +94,17 @@ class Rule(ABC):
         value = decision.value
         value = basis.combine(value) if isinstance(value, np.ndarray) else value
 
-        kept, clipped = _verdicts(decision, senders, reasons)
         if decision.problem:
             warnings.warn(decision.problem, NobodyKeptWarning, stacklevel=2)
             state = replace(state, round=state.round + 1)
         else:
             state = self.core()._next_state(state, value, decision.memory)
-        return Aggregate(
-            replies.restore(value, kept),
-            torch.from_numpy(np.array(kept)),
-            torch.from_numpy(np.array(clipped)),
-            dict(sorted(reasons.items())),
-            state,
-            decision.problem,
-        )
+        verdicts = Verdicts(decision, senders, reasons)
+        return Aggregate(replies.restore(value, verdicts), state, decision.problem, verdicts)
 
     def _next_state(self, state: State, value: Tensor, memory: Mapping[str, float]) -> State:
         # A copy, because callers often scale the value in place.
-        center, trail = empty_like(value).copy_(value) if self.uses_center else None, None
+        center, trail = copy_of(value) if self.uses_center else None, None
         if self.trail_rounds:
             before = value.new_zeros(()) if state.trail is None else state.trail
             trail = torch.lerp(before, value, 1 / self.trail_rounds, out=empty_like(value))
@@ -202,22 +138,6 @@ def _beside(rows: Rows, state: State) -> State:
     return State(state.round, state.center.to(rows.device, rows.dtype), state.memory, trail)
 
 
-def _verdicts(
-    decision: Decision, senders: Sequence[int], reasons: dict[int, str]
-) -> tuple[list[bool], list[bool]]:
-    """For each client, whether it was kept and whether clipped. Adds to `reasons`."""
-    clients = range(len(senders) + len(reasons))
-    if decision.kept is not None:
-        reasons |= dict.fromkeys(compress(senders, (~decision.kept).tolist()), decision.why_dropped)
-    kept, clipped = [client not in reasons for client in clients], [False] * len(clients)
-    if decision.clipped is not None:
-        why = decision.why_clipped
-        for point in decision.clipped.nonzero()[0].tolist():
-            if kept[client := senders[point]]:
-                clipped[client], reasons[client] = True, why if isinstance(why, str) else why[point]
-    return kept, clipped
-
-
 def check_radius(rule: Rule, radius: float) -> None:
     require(
         isinstance(radius, int | float) and 0 <= radius <= math.inf,
@@ -242,12 +162,12 @@ class Tolerant(Rule):
     def check(self, clients: int) -> None:
         factor, extra = self.needs
         least = factor * self.tolerate + extra
-        require(
-            clients >= least,
-            f"{type(self).__name__} needs n ≥ {factor}·tolerate + {extra} clients: "
-            f"{least} for tolerate={self.tolerate}, but there are {clients}. "
-            "Lower tolerate or add clients.",
-        )
+        if clients < least:
+            raise UnswayedError(
+                f"{type(self).__name__} needs n ≥ {factor}·tolerate + {extra} clients: "
+                f"{least} for tolerate={self.tolerate}, but there are {clients}. "
+                "Lower tolerate or add clients.",
+            )
 
     def liars(self, points: Points) -> int:
         """How many liars may remain. A client dropped as malformed was one of them."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, Rule, State, check_radius, nobody
+from unswayed.aggregators.rule import Rule, check_radius, nobody
 
 
 def reach(points: Points, neighbors: int) -> Floats:

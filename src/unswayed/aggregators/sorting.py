@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from unswayed.aggregators.kernels import is_compiled, is_small
 from unswayed.core.devices import is_fast_gpu
 
 _COMPILED_ROWS = 64
+# NumPy sorts this many columns in the time of its two calls for one step of a network.
+_COLUMNS_PER_STEP = 24
 _SORTS_BEFORE_COMPILING = 100
 _gpu_sorts = itertools.count()
 
@@ -33,18 +36,30 @@ def _sorting_network(count: int) -> NDArray[np.intp]:
 
 
 def sort_columns(block: Tensor) -> Tensor:
-    """Each column in ascending order. Both CPU paths are far faster than torch's sort."""
+    """Each column in ascending order. Every CPU path is faster than torch's sort."""
     if not block.is_cpu:
         return _on_gpu(block)
-    if is_compiled(block) and len(block) <= _COMPILED_ROWS:
+    count, length = block.shape
+    if is_compiled(block) and count <= _COMPILED_ROWS:
         from unswayed.aggregators import compiled
 
         ordered = block.numpy().copy()
-        compiled.sort_columns(ordered, _sorting_network(len(block)))
+        compiled.sort_columns(ordered, _sorting_network(count))
         return torch.from_numpy(ordered)
+    if count <= _COMPILED_ROWS and len(_sorting_network(count)) * _COLUMNS_PER_STEP < length:
+        return torch.from_numpy(_through_network(block.numpy()))
     columns = block.numpy().T.copy()
     columns.sort(axis=1)
     return torch.from_numpy(columns.T)
+
+
+def _through_network(block: NDArray[Any]) -> NDArray[Any]:
+    rows, spare = list(block.copy()), np.empty_like(block[0])
+    for low, high in _sorting_network(len(rows)).tolist():
+        a, b = rows[low], rows[high]
+        rows[low], spare = np.minimum(a, b, out=spare), a
+        np.maximum(a, b, out=b)
+    return np.array(rows)
 
 
 def _on_gpu(block: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from typing import ClassVar
 import numpy as np
 
 from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, State, Tolerant, nobody, selected
+from unswayed.aggregators.rule import Tolerant, nobody, selected
 from unswayed.core.errors import require
 
 _ENTRIES_AT_ONCE = 1_000_000
@@ -82,6 +83,7 @@ class MoNNA(Tolerant):
 
     tolerate: int
     trusted: int = 0
+    uses_distances = False
 
     def check(self, clients: int) -> None:
         super().check(clients)
@@ -95,5 +97,8 @@ class MoNNA(Tolerant):
             problem = f"MoNNA's trusted client, {self.trusted}, sent no usable update."
             return nobody(points, problem, "no trusted update")
         position = self.trusted - sum(client < self.trusted for client in points.dropped)
-        nearest = points.neighbors()[min(position, points.count - 1)]
+        position = min(position, points.count - 1)
+        distances = points.distances_from_one(position)
+        distances[position] = -1
+        nearest = distances.argsort(kind="stable")
         return selected(points, nearest[: points.count - self.liars(points)])

@@ -7,8 +7,9 @@ import numpy as np
 
 from unswayed.aggregators.centered_clipping import clipping_factors
 from unswayed.aggregators.kernels import Floats
+from unswayed.aggregators.outcome import Decision, State
 from unswayed.aggregators.points import Points
-from unswayed.aggregators.rule import Decision, Rule, State, Tolerant
+from unswayed.aggregators.rule import Rule, Tolerant
 from unswayed.core.errors import require
 from unswayed.core.seeding import derive_seed
 

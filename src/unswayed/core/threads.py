@@ -36,16 +36,17 @@ def launch(kernel: Any, count: int, *job: Tensor | int | None) -> None:
 
 
 def in_parallel(work: Callable[[int], T], count: int) -> list[T]:
-    """`[work(i) for i in range(count)]`, for work that releases the interpreter's lock."""
+    """`[work(i) for i in range(count)]`, without gradients. Work must release the GIL."""
     results: list[Any] = [None] * count
     errors: list[BaseException] = []
-    waiting = iter(range(count))
+    waiting, inferring = iter(range(count)), torch.is_inference_mode_enabled()
 
     @_Callback
     def run(*_: Any) -> None:
         try:
-            for i in waiting:
-                results[i] = work(i)
+            with torch.inference_mode(inferring), torch.no_grad():  # Each thread has its own modes.
+                for i in waiting:
+                    results[i] = work(i)
         except BaseException as error:  # It cannot pass through C.
             errors.append(error)
 

@@ -3,7 +3,6 @@
 These are the oneDNN calls that `torch.compile` emits for inference, without its wait.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,18 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unswayed.adversarial.layers.base import FixedConvolution, FixedLayer
-from unswayed.core.devices import has_fast_bfloat16
 from unswayed.core.fastpath import IMAGE_CHANNELS, for_halves, in_halves
+from unswayed.core.products import multiply
 
 _ONEDNN = torch.ops.mkldnn
-_WORTH_A_CALL = 1 << 22  # Multiplications.
-
-
-@functools.cache
-def can_pack(dtype: torch.dtype) -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_fast_bfloat16("cpu"))
-    return x86 and native and torch.backends.mkldnn.is_available()
 
 
 def is_usual(input: Tensor, settings: Sequence[Any]) -> bool:
@@ -34,17 +25,6 @@ def is_usual(input: Tensor, settings: Sequence[Any]) -> bool:
 
 def _activation(relu: bool) -> tuple[str, list[float], str]:
     return "relu" if relu else "none", [], ""
-
-
-def is_large_product(input: Tensor, weight: Tensor) -> bool:
-    return input.numel() * weight.shape[0] >= _WORTH_A_CALL
-
-
-def multiply(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` with no gradient. On AMD's CPUs, oneDNN takes half the time of its BLAS."""
-    if not (is_large_product(input, weight) and can_pack(weight.dtype)):
-        return F.linear(input, weight, bias)
-    return _ONEDNN._linear_pointwise.default(input, weight, bias, *_activation(False))
 
 
 class FixedLinear(FixedLayer):

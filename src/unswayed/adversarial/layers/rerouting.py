@@ -14,13 +14,12 @@ from unswayed.adversarial.layers.fusion import DESCRIPTIONS, NORMS, RELUS, SUMS,
 from unswayed.adversarial.layers.onednn import (
     FixedLinear,
     PackedConvolution,
-    can_pack,
-    is_large_product,
     is_usual,
 )
 from unswayed.adversarial.layers.pooling import Halve, halves
 from unswayed.adversarial.layers.tiled import TiledConvolution, tiling_pays
 from unswayed.core.fastpath import FastLayers, is_small
+from unswayed.core.products import has_onednn, is_large_product
 
 _is_batched = torch._C._functorch.is_functorch_wrapped_tensor
 
@@ -140,4 +139,4 @@ class FrozenLayers(FastLayers):
 
 
 def _suits_kernels(input: Tensor, dtype: torch.dtype) -> bool:
-    return type(input) is Tensor and input.is_cpu and can_pack(dtype) and not _is_batched(input)
+    return type(input) is Tensor and input.is_cpu and has_onednn(dtype) and not _is_batched(input)
