@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.nn.functional as F
 import torchattacks
+import torchvision
 from timing import print_row, take_turns
 
 import unswayed as us
@@ -14,10 +15,19 @@ CASES = [
     ("mlp", (1, 28, 28), 128, 10),
     ("small-cnn", (1, 28, 28), 128, 40),
     ("resnet18", (3, 32, 32), 32, 10),
+    ("vgg11", (3, 32, 32), 64, 10),
+    ("torchvision's resnet50", (3, 96, 96), 16, 10),
+    ("torchvision's mobilenet_v2", (3, 96, 96), 16, 10),
 ]
 device = pick_device()
 if device.type == "cuda":
     CASES += [("resnet18", (3, 32, 32), 128, 10), ("wrn-34-10", (3, 32, 32), 128, 10)]
+
+
+def make_model(name, shape):
+    if name.startswith("torchvision"):
+        return torchvision.models.get_model(name.split()[1], num_classes=10)
+    return us.make_model(name, shape, 10)
 
 
 def stepper(model, objective, x, y):
@@ -58,7 +68,7 @@ else:
     print("This device has no bfloat16 instructions, so only float32 is timed.")
 for name, shape, batch, steps in CASES:
     x, y = torch.rand(batch, *shape, device=device), torch.randint(10, (batch,), device=device)
-    model = us.make_model(name, shape, 10).to(device)
+    model = make_model(name, shape).to(device)
     contenders = {"torchattacks": stepper(model, peer_objective(model, steps), x, y)}
     if len(precisions) > 1:
         tuned = copy.deepcopy(model)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import check_against_float64
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import unswayed as us
 from unswayed.adversarial.frozen import frozen
@@ -27,9 +28,9 @@ def launches(monkeypatch):
     monkeypatch.setattr(pooling, "_WORTH_COMPILING", 0)
     for module in (tiled, pooling):
 
-        def launch(kernel, *job, launch=module.launch):
-            seen[kernel.__name__] += 1
-            launch(kernel, *job)
+        def launch(*job, module=module, launch=module.launch):
+            seen[module] += 1
+            launch(*job)
 
         monkeypatch.setattr(module, "launch", launch)
     return seen
@@ -49,7 +50,7 @@ def test_a_tiled_convolution_matches_float64(
     layer = nn.Conv2d(inputs, outputs, 3, padding=padding, bias=inputs != 64)
     model = nn.Sequential(layer, nn.Flatten())
     check_against_float64(model, torch.rand(count, inputs, *sides), precision)
-    assert launches["convolve"] == 4
+    assert launches[tiled] == 4
 
 
 @pytest.mark.parametrize(("count", "side"), [(1, 4), (7, 12), (40, 10)])
@@ -62,7 +63,7 @@ def test_the_number_of_threads_changes_no_bit(count, side, launches, threads):
             results.append(fixed.gradient(x, torch.sin))
     for result in results[1:]:
         torch.testing.assert_close(result, results[0], rtol=0, atol=0)
-    assert launches["convolve"] == 8
+    assert launches[tiled] == 8
 
 
 class Through(torch.autograd.Function):
@@ -98,6 +99,7 @@ WIRINGS = {
     "pooled before a ReLU": lambda m, x: F.max_pool2d(m.a(x), (2, 2), 2).relu_(),
     "pooled twice over": lambda m, x: F.max_pool2d(x, 2) * F.max_pool2d(m.a(x), 2),
     "pooled otherwise": lambda m, x: F.max_pool2d(F.max_pool2d(m.a(x), 2, ceil_mode=True), 3, 2),
+    "checkpointed": lambda m, x: m.b(checkpoint(lambda t: m.a(t).relu(), x, use_reentrant=False)),
     "its own gradient": lambda m, x: m.b(Through.apply(m.a(x))),
     "no ReLU for this batch": lambda m, x: m.a(x).relu() if len(x) == 2 else m.a(x),
     "no norm for this batch": lambda m, x: (m.norm if len(x) == 2 else torch.sin)(m.a(x)),
@@ -110,7 +112,7 @@ WIRINGS = {
 def test_any_wiring_of_fused_layers_matches_float64(wiring, kernels, request):
     launches = request.getfixturevalue("launches") if kernels == "ours" else None
     check_against_float64(Wired(WIRINGS[wiring]), torch.rand(3, 2, 9, 8), "float32")
-    assert launches is None or launches["convolve"] >= 4
+    assert launches is None or launches[tiled] >= 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -132,7 +134,7 @@ class Differentiating(Wired):
 def test_the_kernels_have_second_derivatives(launches):
     model = Differentiating(WIRINGS["pooled after a ReLU"])
     check_against_float64(model, torch.rand(3, 2, 8, 8), "float32")
-    assert launches["convolve"] and launches["pool"]
+    assert launches[tiled] and launches[pooling]
 
 
 def test_a_search_through_the_kernels_finds_what_the_plain_one_does(monkeypatch):
@@ -149,10 +151,9 @@ def test_a_search_through_the_kernels_finds_what_the_plain_one_does(monkeypatch)
     assert ((found - plain).abs() > 1e-6).float().mean() < 0.01
 
 
-def test_the_kernels_are_right_with_narrower_registers(tmp_path):
-    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    tests = "(tiled_convolution and float32) or ties or (wiring and ours and residual)"
+def test_the_kernels_are_right_with_narrower_registers():
+    tests = "(tiled_convolution and float32) or ties or threads or (wiring and ours)"
     command = [sys.executable, "-m", "pytest", __file__, "-k", tests, "-p", "no:cacheprovider"]
-    environment = os.environ | narrow | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

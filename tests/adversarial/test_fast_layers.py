@@ -4,7 +4,9 @@ import pytest
 import torch
 from helpers import check_against_float64
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+import unswayed as us
 from unswayed.adversarial.frozen import frozen
 from unswayed.core.fastpath import FastModel
 
@@ -78,3 +80,19 @@ class Attending(nn.Module):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_depthwise_layers_attention_and_layers_over_tokens_match_float64(precision):
     check_against_float64(Attending(), torch.rand(9, 3, 22, 22), precision)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_model_that_recomputes_its_activations_trains_alike(precision):
+    layers = nn.Conv2d(1, 8, 3), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(128, 3)
+    x, y = torch.rand(16, 1, 8, 8), torch.randint(3, (16,))
+    trades, gradients = us.TRADES(us.L2(0.5), steps=2, precision=precision), []
+    for model in (nn.Sequential(*layers), Checkpointed(*layers)):
+        torch.manual_seed(1)
+        gradients.append(torch.autograd.grad(trades(model, x, y), layers[0].weight)[0])
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()

@@ -47,6 +47,7 @@ class FrozenModel(FastModel):
         if not (self.convolutional and x.is_cpu):
             return 1
         each_thread = max(_VALUES_PER_THREAD // x[0].numel(), _LEAST_PER_THREAD)
+        each_thread *= 2 if self.low_precision else 1
         return math.ceil(len(x) / (each_thread * torch.get_num_threads()))
 
     def gradient(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
@@ -54,11 +55,11 @@ class FrozenModel(FastModel):
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             logits = self(x)
-        if not logits.requires_grad:
+            # Given the slope itself, autograd would spend half a second importing SymPy.
+            total = (logits * slope(logits.detach())).sum()
+        if not total.requires_grad:
             return logits, torch.zeros_like(x)
-        detached = logits.detach()
-        (gradient,) = torch.autograd.grad(logits, x, slope(detached), materialize_grads=True)
-        return detached, gradient
+        return logits.detach(), torch.autograd.grad(total, x, materialize_grads=True)[0]
 
     def uphill(self, target: Tensor) -> Callable[[Tensor], Tensor]:
         """The gradient, at any points, of a loss that grows away from the target distribution."""

@@ -4,17 +4,38 @@ from typing import Any
 
 import numba
 import numpy as np
-
-from unswayed.core.lanes import prefetch
+from llvmlite import ir
 
 # Columns at a time, so that a few rows of them stay in the first-level cache.
 _WIDTH = 256
 _CACHE_LINE = 64
 # Triples of rows that stay in the first-level cache while all others pass by.
 _PANEL = 4
+_intrinsic: Any = numba.extending.intrinsic
 
 
-@numba.njit(nogil=True, cache=True)
+def _compiled(**options: Any) -> Any:
+    def compile(function: Any) -> Any:
+        try:
+            return numba.njit(function, nogil=True, cache=True, **options)
+        except RuntimeError:  # No folder can be written, as in a read-only container.
+            return numba.njit(function, nogil=True, **options)
+
+    return compile
+
+
+@_intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
+        arguments = pointer, *map(ir.IntType(32), (0, 3, 1))
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind), arguments)
+
+    return numba.void(numba.int64), emit
+
+
+@_compiled()
 def _aligned_zeros(size: int) -> Any:
     """A load that straddles two cache lines costs two."""
     values = np.zeros(size + _CACHE_LINE // 8)
@@ -22,7 +43,7 @@ def _aligned_zeros(size: int) -> Any:
     return values[skip : skip + size]
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@_compiled(fastmath={"reassoc", "contract"})
 def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
     """The float64 Gram matrix of the rows and `last`, and their products with `other`.
 
@@ -54,7 +75,7 @@ def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
                 for left in range(max(panel, right), min(panel + _PANEL, triples)):
                     # Memory idles during the products, so ask it for the next columns.
                     for _ in range(share if row < len(rows) else 0):
-                        prefetch(later + row * rows.strides[0] + line * _CACHE_LINE)
+                        _prefetch(later + row * rows.strides[0] + line * _CACHE_LINE)
                         row, line = (row + 1, 0) if line + 1 == lines else (row, line + 1)
                     i, j = 3 * max(left, 0), 3 * max(right, 0)  # So no index is tested for sign.
                     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
@@ -73,7 +94,7 @@ def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
     return sums[:count, : count + 1]
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@_compiled(fastmath={"reassoc", "contract"})
 def squared_distances(rows: Any, point: Any, begin: int, end: int) -> Any:
     """Each row's float64 squared distance from `point`, or from zero, over a range of columns."""
     sums = np.zeros(len(rows))
@@ -86,7 +107,7 @@ def squared_distances(rows: Any, point: Any, begin: int, end: int) -> Any:
     return sums
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+@_compiled(fastmath={"contract"})
 def weighted_sum(rows: Any, used: Any, weights: Any, out: Any, begin: int, end: int) -> None:
     """Sum the `used` rows, four at a time and a multiple of four in all, into zeros."""
     for start in range(begin, end, 16 * _WIDTH):
@@ -100,7 +121,7 @@ def weighted_sum(rows: Any, used: Any, weights: Any, out: Any, begin: int, end: 
                 total[k] += p * a[k] + q * b[k] + r * c[k] + s * d[k]
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
+@_compiled(fastmath=True)
 def sort_columns(rows: Any, network: Any) -> None:
     """Sort every column of finite values in place, comparing whole runs of columns at once."""
     for start in range(0, rows.shape[1], _WIDTH):

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from unswayed.core.devices import Precision, has_fast_bfloat16, is_fast_gpu, reuse_freed_memory
-from unswayed.core.modules import as_logits, has_layer, is_compiled
+from unswayed.core.modules import as_logits, has_layer, is_checkpointing, is_compiled
 
 # Below these sizes bfloat16 saves less time than its casts cost.
 _LARGE_MODEL = 1_000_000
@@ -39,7 +39,9 @@ class FastLayers(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return self.routes.get(func, func)(*args, **(kwargs or {}))
+        if func in self.routes and not is_checkpointing():
+            func = self.routes[func]
+        return func(*args, **(kwargs or {}))
 
     def dtype_for(self, weight: Tensor) -> torch.dtype:
         return torch.bfloat16 if self.low_precision else weight.dtype

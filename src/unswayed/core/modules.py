@@ -35,6 +35,11 @@ def is_compiled(model: nn.Module) -> bool:
     return hasattr(without_ddp(model), "_orig_mod")
 
 
+def is_checkpointing() -> bool:
+    """Whether these calls may be repeated in the backward pass, where nothing reroutes them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Switch every layer's mode, then put back each one's own."""

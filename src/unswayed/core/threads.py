@@ -27,7 +27,7 @@ def _parallel_for() -> Any:
 
 
 def launch(kernel: Any, count: int, *job: Tensor | int | None) -> None:
-    """Split a range over the threads, for a Numba `cfunc(begin, end, job)`.
+    """Split a range over the threads, for the C function `(begin, end, job)` at `kernel.address`.
 
     It reads the job as 64-bit words, in which a tensor is its address and None is 0.
     """
@@ -41,7 +41,6 @@ def in_parallel(work: Callable[[int], T], count: int) -> list[T]:
     errors: list[BaseException] = []
     waiting, inferring = iter(range(count)), torch.is_inference_mode_enabled()
 
-    @_Callback
     def run(*_: Any) -> None:
         try:
             with torch.inference_mode(inferring), torch.no_grad():  # Each thread has its own modes.
@@ -50,7 +49,9 @@ def in_parallel(work: Callable[[int], T], count: int) -> list[T]:
         except BaseException as error:  # It cannot pass through C.
             errors.append(error)
 
-    _parallel_for()(0, count, 1, run, None)
+    _parallel_for()(0, count, 1, _Callback(run), None)
     if errors:
         raise errors[0]
+    if next(waiting, None) is not None:  # ctypes swallowed a Ctrl-C that came before the `try`.
+        raise KeyboardInterrupt
     return results

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from unswayed.core.modules import is_checkpointing
+
 Functions = tuple[Any, ...]
 NORMS: Functions = (F.batch_norm,)
 SUMS: Functions = (torch.add, Tensor.add, Tensor.add_)
@@ -75,7 +77,7 @@ class _Watcher(TorchFunctionMode):
             given = map(id, tree_leaves((args, kwargs)))
             sources = [self.makers[key] for key in given if key in self.makers]
             # Gradients are off inside an autograd.Function, whose backward pass may be anything.
-            function = func if torch.is_grad_enabled() else None
+            function = func if torch.is_grad_enabled() and not is_checkpointing() else None
             call = _Call(function, args, kwargs or {}, made, sources)
             for source in sources:
                 source.readers.append(call)
