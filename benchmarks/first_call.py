@@ -1,9 +1,8 @@
 """A single call in a new process, imports and any compiling included, beside a peer's."""
 
-import os
 import subprocess
 import sys
-import tempfile
+from functools import partial
 
 from timing import print_row, take_turns
 
@@ -20,20 +19,10 @@ import torchattacks
 KRUM = "import torch, {module}; {module}.Krum(3)(torch.randn(20, {length}))"
 
 
-def in_new_process(code, compiled=True):
-    def run():
-        with tempfile.TemporaryDirectory() as empty:
-            cache = {} if compiled else {"NUMBA_CACHE_DIR": empty}
-            subprocess.run([sys.executable, "-c", code], env=os.environ | cache, check=True)
-
-    return run
-
-
 def compare(job, peer, theirs, ours):
     contenders = {
-        peer: in_new_process(theirs),
-        "ours": in_new_process(ours),
-        "ours, first ever": in_new_process(ours, compiled=False),
+        name: partial(subprocess.run, [sys.executable, "-c", code], check=True)
+        for name, code in ((peer, theirs), ("ours", ours))
     }
     print_row(job, take_turns(contenders, 3), peer)
 

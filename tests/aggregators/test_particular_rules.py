@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import numpy as np
 import plain_rules as plain
 import pytest
@@ -105,9 +101,3 @@ def test_clipping_holds_a_float64_row_whose_square_overflows(length, huge):
         torch.testing.assert_close(result.value, torch.full_like(x[1], expected))
         assert result.clipped.tolist() == [True, False, False, False]
         state = result.state
-
-
-def test_kernels_compile_where_no_folder_can_cache_them():
-    code = "import torch, unswayed as u; print(u.Median()(torch.ones(3, 99_000)).value[7].item())"
-    environment = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
-    assert float(subprocess.check_output([sys.executable, "-c", code], env=environment)) == 1

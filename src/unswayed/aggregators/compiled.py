@@ -1,133 +1,174 @@
-"""Numba kernels for large CPU inputs. Compiled once, then cached on disk."""
+"""Kernels for large CPU inputs. Each reads a block of rows and, after those, some vectors."""
 
-from typing import Any
+import functools
+from collections.abc import Iterator, Sequence
+from itertools import product
 
-import numba
 import numpy as np
-from llvmlite import ir
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unswayed.core.lanes import (
+    CACHE_LINE,
+    LANES,
+    Array,
+    Int,
+    Kernel,
+    Sum,
+    least,
+    span,
+    where,
+    word,
+    zeros,
+)
+from unswayed.core.threads import launch
 
 # Columns at a time, so that a few rows of them stay in the first-level cache.
-_WIDTH = 256
-_CACHE_LINE = 64
-# Triples of rows that stay in the first-level cache while all others pass by.
-_PANEL = 4
-_intrinsic: Any = numba.extending.intrinsic
+WIDTH = 256
+# The side of a square of sums that fits in the registers, and the float64 values in each.
+_SIDE, _DOUBLES = 4 if LANES == 32 else 3, LANES // 4
+# Rows that stay in the first-level cache while all others pass by.
+_PANEL = 12
 
 
-def _compiled(**options: Any) -> Any:
-    def compile(function: Any) -> Any:
-        try:
-            return numba.njit(function, nogil=True, cache=True, **options)
-        except RuntimeError:  # No folder can be written, as in a read-only container.
-            return numba.njit(function, nogil=True, **options)
-
-    return compile
-
-
-@_intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
-        arguments = pointer, *map(ir.IntType(32), (0, 3, 1))
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind), arguments)
-
-    return numba.void(numba.int64), emit
+def _pieces(block: Tensor, vectors: Sequence[Tensor] = ()) -> Iterator[tuple[Tensor, int]]:
+    """The rows' addresses and a length: for a multiple of WIDTH, then for the rest with zeros."""
+    length = block.shape[1]
+    parts = [block, *(vector.to(block.dtype).view(1, length) for vector in vectors)]
+    parts = [part if part.stride(1) == 1 else part.contiguous() for part in parts]
+    yield _addresses(*parts), length - length % WIDTH
+    if rest := length % WIDTH:
+        last = F.pad(torch.cat([part[:, -rest:] for part in parts]), (0, WIDTH - rest))
+        yield _addresses(last), WIDTH
 
 
-@_compiled()
-def _aligned_zeros(size: int) -> Any:
-    """A load that straddles two cache lines costs two."""
-    values = np.zeros(size + _CACHE_LINE // 8)
-    skip = (_CACHE_LINE - np.int64(values.ctypes.data) % _CACHE_LINE) // 8
-    return values[skip : skip + size]
+def _addresses(*matrices: Tensor) -> Tensor:
+    rows = (m.data_ptr() + m.stride(0) * m.itemsize * np.arange(len(m)) for m in matrices)
+    return torch.from_numpy(np.concatenate(list(rows)))
 
 
-@_compiled(fastmath={"reassoc", "contract"})
-def gram(rows: Any, last: Any, other: Any, begin: int, end: int) -> Any:
-    """The float64 Gram matrix of the rows and `last`, and their products with `other`.
-
-    BLAS is several times slower on so few rows. Nine sums at once keep the loads few.
-    """
-    count = len(rows) + 1
-    triples = (count + 2) // 3
-    block = _aligned_zeros(3 * triples * _WIDTH).reshape(3 * triples, _WIDTH)
-    sums, along = np.zeros((3 * triples, 3 * triples + 1)), np.zeros(count)
-    lines = _WIDTH * rows.itemsize // _CACHE_LINE
-    share = len(rows) * lines // (triples * (triples + 1) // 2) + 1
-    for start in range(begin, end, _WIDTH):
-        stop = min(start + _WIDTH, end)
-        if stop - start < _WIDTH:
-            block[:] = 0
-        for i in range(count if len(last) else count - 1):
-            source = rows[i, start:stop] if i < count - 1 else last[start:stop]
-            for k in range(len(source)):
-                block[i, k] = source[k]
-        beside = other[start:stop]
-        for i in range(count):
-            total = 0.0
-            for k in range(len(beside)):
-                total += block[i, k] * beside[k]
-            along[i] += total
-        later, row, line = np.int64(rows.ctypes.data) + stop * rows.itemsize, 0, 0
-        for panel in range(0, triples, _PANEL):
-            for right in range(min(panel + _PANEL, triples)):
-                for left in range(max(panel, right), min(panel + _PANEL, triples)):
-                    # Memory idles during the products, so ask it for the next columns.
-                    for _ in range(share if row < len(rows) else 0):
-                        _prefetch(later + row * rows.strides[0] + line * _CACHE_LINE)
-                        row, line = (row + 1, 0) if line + 1 == lines else (row, line + 1)
-                    i, j = 3 * max(left, 0), 3 * max(right, 0)  # So no index is tested for sign.
-                    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = s8 = 0.0
-                    for k in range(_WIDTH):
-                        a0, a1, a2 = block[i, k], block[i + 1, k], block[i + 2, k]
-                        b0, b1, b2 = block[j, k], block[j + 1, k], block[j + 2, k]
-                        s0, s1, s2 = s0 + a0 * b0, s1 + a0 * b1, s2 + a0 * b2
-                        s3, s4, s5 = s3 + a1 * b0, s4 + a1 * b1, s5 + a1 * b2
-                        s6, s7, s8 = s6 + a2 * b0, s7 + a2 * b1, s8 + a2 * b2
-                    for position, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7, s8)):
-                        sums[i + position // 3, j + position % 3] += total
-    for i in range(count):
-        for j in range(i):
-            sums[j, i] = sums[i, j]
-        sums[i, count] = along[i]
-    return sums[:count, : count + 1]
+def gram(block: Tensor, vectors: Sequence[Tensor]) -> NDArray[np.float64]:
+    """The lower triangle of the float64 Gram matrix. BLAS is slower on so few rows."""
+    count = len(block) + len(vectors)
+    padded = count + -count % _SIDE
+    sums, wide = (block.new_zeros(padded, side, dtype=torch.float64) for side in (padded, WIDTH))
+    for rows, length in _pieces(block, vectors):
+        launch(_gram(block.dtype), 1, rows, count, length, sums, wide)
+    return sums.numpy()[:count, :count]
 
 
-@_compiled(fastmath={"reassoc", "contract"})
-def squared_distances(rows: Any, point: Any, begin: int, end: int) -> Any:
-    """Each row's float64 squared distance from `point`, or from zero, over a range of columns."""
-    sums = np.zeros(len(rows))
-    other = point[begin:end] if len(point) else np.zeros(end - begin, point.dtype)
-    for i in range(len(rows)):
-        row, total = rows[i, begin:end], 0.0
-        for k in range(len(row)):
-            total += (np.float64(row[k]) - np.float64(other[k])) ** 2
-        sums[i] = total
-    return sums
+@functools.cache
+def _gram(dtype: torch.dtype) -> Kernel:
+    def body(_: Int, __: Int, rows: Int, count: Int, length: Int, *arrays: Int) -> None:
+        sums, block = Array(arrays[0], torch.float64, 1), Array(arrays[1], torch.float64, _DOUBLES)
+        squares, lines = (count + _SIDE - 1) // _SIDE, WIDTH * dtype.itemsize // CACHE_LINE
+        padded, share = squares * _SIDE, 2 * count * lines // (squares * (squares + 1)) + 1
+        for start in span(0, length, WIDTH):
+            for i in span(0, count):
+                row = Array(word(rows, i), dtype, _DOUBLES) + start
+                for k in span(0, WIDTH, 4 * _DOUBLES):
+                    for at in range(0, 4 * _DOUBLES, _DOUBLES):
+                        block[i * WIDTH + k + at] = row[k + at].double()
+            fetched = Sum(0)
+            for panel in span(0, padded, _PANEL):
+                last = least(panel + _PANEL, padded)
+                for j in span(0, last, _SIDE):
+                    for i in span(where(j > panel, j, panel), last, _SIDE):
+                        # Memory idles during the products, so ask it for the next columns.
+                        for line in span(
+                            fetched.total, least(fetched.total + share, count * lines)
+                        ):
+                            later = Array(word(rows, line // lines), dtype) + (start + WIDTH)
+                            later.prefetch(line % lines * (WIDTH // lines))
+                        fetched.add(share)
+                        corner = sums + (i * padded + j)
+                        _add_square(corner, padded, block + i * WIDTH, block + j * WIDTH)
+
+    return Kernel(body, words=5)
 
 
-@_compiled(fastmath={"contract"})
-def weighted_sum(rows: Any, used: Any, weights: Any, out: Any, begin: int, end: int) -> None:
-    """Sum the `used` rows, four at a time and a multiple of four in all, into zeros."""
-    for start in range(begin, end, 16 * _WIDTH):
-        stop = min(start + 16 * _WIDTH, end)
-        total = out[start:stop]
-        for i in range(0, len(used), 4):
-            a, b = rows[used[i], start:stop], rows[used[i + 1], start:stop]
-            c, d = rows[used[i + 2], start:stop], rows[used[i + 3], start:stop]
-            p, q, r, s = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
-            for k in range(len(total)):
-                total[k] += p * a[k] + q * b[k] + r * c[k] + s * d[k]
+def _add_square(out: Array, stride: Int, left: Array, right: Array) -> None:
+    sums = {pair: Sum(zeros(torch.float64, _DOUBLES)) for pair in product(range(_SIDE), repeat=2)}
+    for k in span(0, WIDTH, _DOUBLES):
+        a, b = ([(rows + k)[i * WIDTH] for i in range(_SIDE)] for rows in (left, right))
+        for (i, j), running in sums.items():
+            running.add(a[i] * b[j])
+    for (i, j), running in sums.items():
+        out[i * stride + j] += running.total.sum()
 
 
-@_compiled(fastmath=True)
-def sort_columns(rows: Any, network: Any) -> None:
-    """Sort every column of finite values in place, comparing whole runs of columns at once."""
-    for start in range(0, rows.shape[1], _WIDTH):
-        for step in range(len(network)):
-            low = rows[network[step, 0], start : start + _WIDTH]
-            high = rows[network[step, 1], start : start + _WIDTH]
-            for k in range(len(low)):
-                a, b = low[k], high[k]
-                low[k], high[k] = min(a, b), max(a, b)
+def squared_distances(block: Tensor, points: Sequence[Tensor]) -> NDArray[np.float64]:
+    """In float64, from the one point, or from zero if there is none."""
+    sums = block.new_zeros(len(block), dtype=torch.float64)
+    for rows, length in _pieces(block, points):
+        launch(_squared_distances(block.dtype), 1, rows, len(rows), length, sums, len(points))
+    return sums.numpy()
+
+
+@functools.cache
+def _squared_distances(dtype: torch.dtype) -> Kernel:
+    def body(_: Int, __: Int, rows: Int, count: Int, length: Int, out: Int, has_point: Int) -> None:
+        sums, point = Array(out, torch.float64, 1), Array(word(rows, count - 1), dtype)
+        for i in span(0, count - has_point):
+            row, running = Array(word(rows, i), dtype), Sum(zeros(torch.float64))
+            for k in span(0, length, LANES):
+                offset = row[k].double() - point.get(k, has_point > 0).double()
+                running.add(offset * offset)
+            sums[i] += running.total.sum()
+
+    return Kernel(body, words=5)
+
+
+def add_rows(block: Tensor, used: Tensor, weights: Tensor, out: Tensor) -> None:
+    """Add a multiple of four rows to `out`, which has room up to a multiple of WIDTH."""
+    for rows, length in _pieces(block):
+        launch(_add_rows(block.dtype), 1, rows[used], len(used), length, out, weights)
+        out = out[length:]
+
+
+@functools.cache
+def _add_rows(dtype: torch.dtype) -> Kernel:
+    def body(_: Int, __: Int, rows: Int, count: Int, length: Int, *arrays: Int) -> None:
+        out, weights = (Array(address, dtype) for address in arrays)
+        for start in span(0, length, 16 * WIDTH):
+            for i in span(0, count, 4):
+                terms = [(weights.one(i + j), Array(word(rows, i + j), dtype)) for j in range(4)]
+                for k in span(start, least(start + 16 * WIDTH, length), LANES):
+                    a, b, c, d = (weight * row[k] for weight, row in terms)
+                    out[k] += a + b + c + d
+
+    return Kernel(body, words=5)
+
+
+def sort_columns(block: Tensor, network: Tensor) -> Tensor:
+    """Sort at least WIDTH columns of finite values, by comparing these pairs of rows."""
+    block = block if block.stride(1) == 1 else block.contiguous()
+    out, strip = block.new_empty(block.shape), block.new_empty(len(block), WIDTH)
+    job = _addresses(block), *block.shape, network, len(network), out, strip
+    launch(_sort_columns(block.dtype), 1, *job)
+    return out
+
+
+@functools.cache
+def _sort_columns(dtype: torch.dtype) -> Kernel:
+    def body(_: Int, __: Int, rows: Int, count: Int, length: Int, *rest: Int) -> None:
+        network, steps, out, block = rest[0], rest[1], Array(rest[2], dtype), Array(rest[3], dtype)
+        strip = range(0, WIDTH, LANES)
+        for first in span(0, length, WIDTH):
+            start = least(first, length - WIDTH)
+            for i in span(0, count):
+                row = Array(word(rows, i), dtype) + start
+                for k in strip:
+                    block[i * WIDTH + k] = row[k]
+            for step in span(0, 2 * steps, 2):
+                low, high = (block + word(network, step + side) * WIDTH for side in (0, 1))
+                for k in strip:
+                    a, b = low[k], high[k]
+                    low[k], high[k] = where(a > b, b, a), where(b > a, b, a)
+            for i in span(0, count):
+                for k in strip:
+                    out[i * length + start + k] = block[i * WIDTH + k]
+
+    return Kernel(body, words=7)

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unswayed.aggregators import compiled
 from unswayed.aggregators.gathered import Gathered, Rows, columns, size_of, whole
 from unswayed.core.devices import is_fast_gpu, send
 from unswayed.core.threads import in_parallel
@@ -23,8 +24,8 @@ Floats = NDArray[np.float64]
 # Sizes are in values.
 _CPU_BLOCK = 1 << 19
 _GPU_BLOCK = 1 << 25
-_WORTH_COMPILING = 1 << 18
-_WORTH_A_THREAD = 1 << 22
+_WORTH_COMPILING = 1 << 16
+_WORTH_A_THREAD = 1 << 21
 _WORTH_SUMMING = 1 << 23
 _COMPILED_GRAM_ROWS = 400
 _GPU_CHUNK = 512
@@ -60,29 +61,26 @@ def _over_blocks(rows: Rows, width: int, work: Callable[[int, int], T]) -> list[
     return [block(number) for number in range(len(starts))]
 
 
-def _compiled_sum(name: str, rows: Rows, *vectors: Tensor | None) -> Floats:
-    from unswayed.aggregators import compiled
-
-    kernel, none = getattr(compiled, name), torch.empty(0, dtype=rows.dtype)
-    arrays = [(none if vector is None else vector).numpy() for vector in vectors]
-    in_place = isinstance(rows, Tensor) and rows.is_contiguous()
+def _compiled_sum(kernel: Callable[..., Floats], rows: Rows, *vectors: Tensor | None) -> Floats:
+    """The kernel's results for each block of columns, added up. It skips a vector that is None."""
 
     def work(start: int, stop: int) -> Floats:
-        if in_place:
-            return kernel(whole(rows).numpy(), *arrays, start, stop)
-        block = columns(rows, start, stop).contiguous().numpy()
-        return kernel(block, *(array[start:stop] for array in arrays), 0, stop - start)
+        return kernel(columns(rows, start, stop), [v[start:stop] for v in vectors if v is not None])
 
     # A power of two splits evenly over threads, yet keeps the sum's order apart from their number.
     blocks = 1 << (size_of(rows) // _WORTH_A_THREAD).bit_length()
-    width = -(-rows.shape[1] // blocks) if in_place else 2 * _block_width(rows)
-    return functools.reduce(np.add, _over_blocks(rows, width, work))
+    width = rows.shape[1] // blocks + 1 if isinstance(rows, Tensor) else 2 * _block_width(rows)
+    return functools.reduce(np.add, _over_blocks(rows, _rounded_up(width), work))
+
+
+def _rounded_up(width: int) -> int:
+    return width + -width % compiled.WIDTH
 
 
 def squared_distances(rows: Rows, point: Tensor | None) -> Floats:
     """From each row to the point, or to zero, in one read. Only for rows on a CPU."""
     if is_compiled(rows):
-        return _compiled_sum("squared_distances", rows, point)
+        return _compiled_sum(compiled.squared_distances, rows, point)
     offsets = whole(rows).numpy().astype(np.float64)
     with np.errstate(all="ignore"):
         if point is not None:
@@ -108,7 +106,13 @@ def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None)
         with np.errstate(all="ignore"):
             return wide.dot(wide.T)[:-1]
     if is_compiled(rows) and count <= _COMPILED_GRAM_ROWS:
-        return _compiled_sum("gram", rows, last, other)
+        lower = np.tril(_compiled_sum(compiled.gram, rows, last, other))
+        given, full = (
+            np.array([*[True] * count, last is not None, other is not None]),
+            np.zeros((count + 2, count + 2)),
+        )
+        full[np.ix_(given, given)] = lower + np.tril(lower, -1).T
+        return full[:-1]
 
     def products(start: int) -> Tensor:
         block = columns(rows, start, start + width)
@@ -149,21 +153,22 @@ def weighted_sum(rows: Rows, weights: Floats) -> Tensor:
     (used,) = weights.nonzero()
     if isinstance(rows, Gathered):
         return rows.weighted_sum({int(row): float(weights[row]) for row in used})
-    if rows.is_cpu and rows.is_contiguous() and len(used) * rows.shape[1] >= _WORTH_SUMMING:
+    if rows.is_cpu and len(used) * rows.shape[1] >= _WORTH_SUMMING:
         return _compiled_weighted_sum(rows, used, weights[used])
     span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
     return like_rows(weights[span], rows) @ rows[span]
 
 
 def _compiled_weighted_sum(rows: Tensor, used: NDArray[np.intp], weights: Floats) -> Tensor:
-    from unswayed.aggregators import compiled
+    spare, length = (0, -len(used) % 4), rows.shape[1]
+    padded = torch.from_numpy(np.pad(used, spare, "edge")), like_rows(np.pad(weights, spare), rows)
+    room = np.zeros(_rounded_up(length), rows.numpy().dtype)
 
-    array, spare = rows.numpy(), (0, -len(used) % 4)
-    total = np.zeros(rows.shape[1], array.dtype)
-    padded = np.pad(used, spare, "edge"), np.pad(weights, spare).astype(array.dtype)
-    work = functools.partial(compiled.weighted_sum, array, *padded, total)
-    _over_blocks(rows, _block_width(rows), work)
-    return torch.from_numpy(total)
+    def add(start: int, stop: int) -> None:
+        compiled.add_rows(rows[:, start:stop], *padded, torch.from_numpy(room[start:]))
+
+    _over_blocks(rows, _rounded_up(_WORTH_A_THREAD // len(used)), add)
+    return torch.from_numpy(room[:length])
 
 
 def empty_like(vector: Tensor) -> Tensor:

@@ -130,7 +130,7 @@ def _beside(rows: Rows, state: State) -> State:
     if state.center is None:
         return state
     require(
-        state.center.shape == rows.shape[1:],
+        all(v is None or v.shape == rows.shape[1:] for v in (state.center, state.trail)),
         f"The state comes from updates of another length than these ({rows.shape[1]}). "
         "Pass state=None to start again.",
     )

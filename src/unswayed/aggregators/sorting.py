@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unswayed.aggregators import compiled
 from unswayed.aggregators.kernels import is_compiled, is_small
 from unswayed.core.devices import is_fast_gpu
 
@@ -21,7 +22,7 @@ _gpu_sorts = itertools.count()
 
 
 @functools.cache
-def _sorting_network(count: int) -> NDArray[np.intp]:
+def _sorting_network(count: int) -> NDArray[np.int64]:
     """The comparisons of Batcher's merge exchange, which sort any `count` values."""
     pairs: list[tuple[int, int]] = []
     top = 1 << max((count - 1).bit_length() - 1, 0)
@@ -32,7 +33,7 @@ def _sorting_network(count: int) -> NDArray[np.intp]:
             pairs += [(i, i + gap) for i in range(count - gap) if i & bit == want]
             span, want, gap = span >> 1, bit, span - bit
         bit >>= 1
-    return np.array(pairs, dtype=np.intp).reshape(-1, 2)
+    return np.array(pairs, dtype=np.int64).reshape(-1, 2)
 
 
 def sort_columns(block: Tensor) -> Tensor:
@@ -41,11 +42,7 @@ def sort_columns(block: Tensor) -> Tensor:
         return _on_gpu(block)
     count, length = block.shape
     if is_compiled(block) and count <= _COMPILED_ROWS:
-        from unswayed.aggregators import compiled
-
-        ordered = block.numpy().copy()
-        compiled.sort_columns(ordered, _sorting_network(count))
-        return torch.from_numpy(ordered)
+        return compiled.sort_columns(block, torch.from_numpy(_sorting_network(count)))
     if count <= _COMPILED_ROWS and len(_sorting_network(count)) * _COLUMNS_PER_STEP < length:
         return torch.from_numpy(_through_network(block.numpy()))
     columns = block.numpy().T.copy()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unswayed.adversarial.layers.base import empty_images, rectifier_of
-from unswayed.adversarial.layers.lanes import LANES, Array, Int, Kernel, Lanes, span, where
+from unswayed.core.lanes import LANES, Array, Int, Kernel, Lanes, span, where
 from unswayed.core.threads import launch
 
 _WORTH_COMPILING = 1 << 18

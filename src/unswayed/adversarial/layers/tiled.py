@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from unswayed.adversarial.layers.base import FixedConvolution, empty_images
-from unswayed.adversarial.layers.lanes import LANES, ROWS
 from unswayed.adversarial.layers.winograd import POWERS, convolution, scratch_size
+from unswayed.core.lanes import LANES, ROWS
 from unswayed.core.threads import launch
 
 # Multiplications in a call, below which a job may be too short to repay compiling.

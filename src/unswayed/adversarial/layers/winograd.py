@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from unswayed.adversarial.layers.lanes import (
+from unswayed.core.lanes import (
+    CACHE_LINE,
     LANES,
     ROWS,
     Array,
@@ -24,6 +25,7 @@ from unswayed.adversarial.layers.lanes import (
     take_number,
     when,
     where,
+    zeros,
 )
 
 _A, _B = 0.5**0.5, 2**0.5
@@ -37,7 +39,6 @@ _DEPTH = 64
 # Each position has spare lanes, so that they do not compete for the same places in the cache.
 _WEIGHTS, _WEIGHTS_STEP = 36 * LANES, (_DEPTH + 1) * LANES
 _SUMS = _WEIGHTS + 6 * _WEIGHTS_STEP
-_CACHE_LINE = 16
 
 
 def scratch_size(tiles: int, channels: int) -> int:
@@ -112,7 +113,7 @@ def _spread_weights(weight: Array, flip: Int, depth: Int, powers: Array, to: Arr
 
 def _multiply(out: Array, left: Array, right: Array, depth: Int, adding: Int, later: Array) -> None:
     """Write or add the product of [depth / LANES, ROWS, LANES] and [depth, LANES]."""
-    sums = [Sum() for _ in range(ROWS)]
+    sums = [Sum(zeros()) for _ in range(ROWS)]
     for first in span(0, depth, LANES):
         for k in span(0, LANES):
             line = right[(first + k) * LANES]
@@ -142,7 +143,7 @@ class _Output(NamedTuple):
         for j in span(0, 4):
             at = self.shape.at(number, top + i, left + j) + channel
             for array in (self.values, extra):
-                for offset in range(0, LANES, 4 * _CACHE_LINE // array.dtype.itemsize):
+                for offset in range(0, LANES, CACHE_LINE // array.dtype.itemsize):
                     array.prefetch(at + offset)
 
     def write(self, tile: Int, channel: Int, sums: Array, step: Int, spare: Array) -> None:
@@ -209,7 +210,7 @@ class _Task:
             for row in span(0, self.rows, ROWS):
                 # Memory idles during the products, so ask it for the next weights and the output.
                 later = 9 * depth * LANES + (position * self.rows + row) // ROWS * share
-                for at in span(later, later + share, _CACHE_LINE):
+                for at in span(later, later + share, CACHE_LINE // 4):
                     weight.prefetch(at)
                 with when((start + depth >= inputs) & (position < 4 * ROWS)):
                     self.output.prefetch(self.first + row + position // 4, position % 4, channel)

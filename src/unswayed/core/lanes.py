@@ -1,36 +1,48 @@
-"""Write an x86 kernel in Python, on whole vector registers, and compile it in a tenth of a second.
+"""Write a CPU kernel in Python, on whole vector registers, and compile it in a tenth of a second.
 
 A kernel runs once, on stand-ins that record LLVM's instructions. So `range` and `if` act while it
 compiles, and `span` and `when` act in the machine code. Nothing checks an index. Numba cannot hold
-sums in vector registers, and would take seconds to compile.
+sums in vector registers, and takes longer to start than a short job does to finish.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from llvmlite import binding, ir
 
-_WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Two registers, and as many rows of them as leave registers for a product's operands.
-LANES, ROWS = (32, 8) if _WIDE else (16, 6)
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+_TARGETS = {"AVX512": "x86-64-v4", "AVX2": "x86-64-v3"}
+# Two registers of float32, and as many rows of them as leave registers for a product's operands.
+LANES, ROWS = (32, 8) if _CAPABILITY == "AVX512" else (16, 6)
+CACHE_LINE = 64
 
 _INT16, _INT32, _INT64 = map(ir.IntType, (16, 32, 64))
-_FLOATS, _WORDS, _HALVES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _INT32, _INT16))
+_STORED = {torch.bfloat16: _INT16, torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 _POINTER = ir.PointerType()
 _builder = ContextVar[ir.IRBuilder]("builder")
 
 
 def _emit(instruction: str, *arguments: Any, **options: Any) -> Any:
-    return getattr(_builder.get(), instruction)(*map(_raw, arguments), **options)
+    """A Python float stands for lanes like those of the last `Lanes` among the arguments."""
+    kinds = [argument.raw.type for argument in arguments if isinstance(argument, Lanes)]
+    raw = (kinds[-1](value) if type(value) is float else _raw(value) for value in arguments)
+    return getattr(_builder.get(), instruction)(*raw, **options)
 
 
 def _raw(value: Any) -> Any:
     if isinstance(value, Int | Lanes):
         return value.raw
-    return {int: _INT64, float: _FLOATS}.get(type(value), lambda same: same)(value)
+    return _INT64(value) if type(value) is int else value
+
+
+def _call(intrinsic: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = _builder.get().module.declare_intrinsic(intrinsic, fnty=kind)
+    return _emit("call", function, arguments, **options)
 
 
 def _operator(*instruction: str, swapped: bool = False, **options: Any) -> Any:
@@ -57,7 +69,7 @@ class Int:
 
 
 class Lanes:
-    """LANES float32 numbers. `a > b` holds also where either is NaN."""
+    """A vector of real numbers. `a > b` holds also where either is NaN."""
 
     def __init__(self, raw: Any) -> None:
         self.raw = raw
@@ -66,6 +78,15 @@ class Lanes:
     __mul__ = __rmul__ = _operator("fmul", flags=["contract"])
     __sub__ = _operator("fsub", flags=["contract"])
     __gt__ = _operator("fcmp_unordered", ">")
+
+    def double(self) -> "Lanes":
+        return Lanes(_emit("fpext", self, ir.VectorType(ir.DoubleType(), self.raw.type.count)))
+
+    def sum(self) -> "Lanes":
+        """Of float64 lanes, as a single lane."""
+        name, real = f"llvm.vector.reduce.fadd.v{self.raw.type.count}f64", ir.DoubleType()
+        total = _call(name, real, real(-0.0), self.raw, fastmath=["reassoc"])
+        return Lanes(_emit("bitcast", total, ir.VectorType(real, 1)))
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
@@ -96,62 +117,74 @@ def span(start: Any, stop: Any, step: Any = 1) -> Iterator[Int]:
     builder.position_at_end(after)
 
 
+@dataclass(frozen=True)
 class Array:
-    """Memory that holds float32 or bfloat16. `array[i]` is the LANES values from i on."""
+    """Memory that holds `dtype`. `array[i]` is `count` values from i on, in at least float32."""
 
-    def __init__(self, address: Int, dtype: torch.dtype = torch.float32) -> None:
-        self.address, self.dtype, self.narrow = address, dtype, dtype == torch.bfloat16
+    address: Int
+    dtype: torch.dtype = torch.float32
+    count: int = LANES
 
     def __add__(self, offset: Any) -> "Array":
-        return Array(self.address + offset * self.dtype.itemsize, self.dtype)
+        return replace(self, address=self.address + offset * self.dtype.itemsize)
 
     def __getitem__(self, at: Any) -> Lanes:
-        if not self.narrow:
-            return Lanes(_emit("load", self._pointer(at), typ=_FLOATS, align=4))
-        words = _emit("zext", _emit("load", self._pointer(at), typ=_HALVES, align=2), _WORDS)
-        return Lanes(_emit("bitcast", _emit("shl", words, _WORDS(16)), _FLOATS))
+        kind = ir.VectorType(_STORED[self.dtype], self.count)
+        value = _emit("load", self._pointer(at), typ=kind, align=2)
+        if self.dtype == torch.bfloat16:
+            words, floats = (ir.VectorType(t, self.count) for t in (_INT32, ir.FloatType()))
+            value = _emit("bitcast", _emit("shl", _emit("zext", value, words), words(16)), floats)
+        return Lanes(value)
 
     def __setitem__(self, at: Any, value: Any) -> None:
-        if self.narrow:
-            words = _emit("add", _emit("bitcast", value, _WORDS), _WORDS(0x8000))
-            value = _emit("trunc", _emit("lshr", words, _WORDS(16)), _HALVES)
+        if self.dtype == torch.bfloat16:
+            words, halves = (ir.VectorType(t, self.count) for t in (_INT32, _INT16))
+            rounded = _emit("add", _emit("bitcast", value, words), words(0x8000))
+            value = _emit("trunc", _emit("lshr", rounded, words(16)), halves)
         _emit("store", value, self._pointer(at), align=2)
 
     def get(self, at: Any, there: Any) -> Lanes:
         """As `self[at]` if it is there. If not, zeros, and that memory is not touched."""
-        zeros = _emit("ptrtoint", _builder.get().module.get_global("zeros"), _INT64)
-        return Array(where(there, (self + at).address, zeros), self.dtype)[0]
+        nothing = _emit("ptrtoint", _builder.get().module.get_global("zeros"), _INT64)
+        return replace(self, address=where(there, (self + at).address, nothing))[0]
 
     def one(self, at: Any) -> Lanes:
-        """A single float32 value, in every lane."""
-        value = _emit("load", self._pointer(at), typ=ir.FloatType())
-        first = _emit("insert_element", _FLOATS(None), value, _INT32(0))
-        return Lanes(_emit("shuffle_vector", first, first, _WORDS(None)))
+        """A single value, in every lane."""
+        value = replace(self, count=1)[at]
+        return Lanes(_emit("shuffle_vector", value, value, ir.VectorType(_INT32, self.count)(None)))
 
     def prefetch(self, at: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_POINTER, _INT32, _INT32, _INT32])
-        function = _builder.get().module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        _emit("call", function, [self._pointer(at), *map(_INT32, (0, 3, 1))])
+        _call("llvm.prefetch.p0", ir.VoidType(), self._pointer(at), *map(_INT32, (0, 3, 1)))
 
     def _pointer(self, at: Any) -> Any:
         first = _emit("inttoptr", self.address, _POINTER)
-        return _emit("gep", first, [_raw(at)], source_etype=_INT16 if self.narrow else _INT32)
+        return _emit("gep", first, [_raw(at)], source_etype=_STORED[self.dtype])
+
+
+def zeros(dtype: torch.dtype = torch.float32, count: int = LANES) -> Lanes:
+    return Lanes(ir.VectorType(_STORED[dtype], count)(None))
 
 
 class Sum:
-    """A running total, which stays in registers."""
+    """A running total of `Lanes` or of whole numbers, which stays in registers."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Lanes | int) -> None:
+        self.kind = Lanes if isinstance(start, Lanes) else Int
         with _builder.get().goto_entry_block():
-            self.place = _emit("alloca", _FLOATS)
-        _emit("store", 0.0, self.place)
+            self.place = _emit("alloca", _raw(start).type)
+        _emit("store", start, self.place)
 
-    def add(self, term: Lanes) -> None:
+    def add(self, term: Any) -> None:
         _emit("store", self.total + term, self.place)
 
     @property
-    def total(self) -> Lanes:
-        return Lanes(_emit("load", self.place))
+    def total(self) -> Any:
+        return self.kind(_emit("load", self.place))
+
+
+def word(address: Int, at: Any) -> Int:
+    """An entry of an int64 array."""
+    return Int(_emit("load", _emit("inttoptr", address + 8 * at, _POINTER), typ=_INT64))
 
 
 def take_number(counter: Int) -> Int:
@@ -164,7 +197,8 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None], words: int) -> None:
         module = ir.Module()
-        ir.GlobalVariable(module, _FLOATS, "zeros").initializer = _FLOATS(None)
+        nothing = zeros(torch.float64).raw
+        ir.GlobalVariable(module, nothing.type, "zeros").initializer = nothing
         kind = ir.FunctionType(ir.VoidType(), [_INT64, _INT64, _INT64.as_pointer()])
         function = ir.Function(module, kind, "kernel")
         builder = ir.IRBuilder(function.append_basic_block())
@@ -177,7 +211,7 @@ class Kernel:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         target = binding.Target.from_default_triple()
-        machine = target.create_target_machine("x86-64-v4" if _WIDE else "x86-64-v3", jit=True)
+        machine = target.create_target_machine(_TARGETS.get(_CAPABILITY, ""), jit=True)
         parsed = binding.parse_assembly(str(module))
         passes = binding.create_pass_builder(machine, binding.PipelineTuningOptions(speed_level=1))
         passes.getModulePassManager().run(parsed, passes)
