@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check_against_float64
+from helpers import ROOT, check_against_float64
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -152,8 +152,9 @@ def test_a_search_through_the_kernels_finds_what_the_plain_one_does(monkeypatch)
 
 
 def test_the_kernels_are_right_with_narrower_registers():
-    tests = "(tiled_convolution and float32) or ties or threads or (wiring and ours)"
-    command = [sys.executable, "-m", "pytest", __file__, "-k", tests, "-p", "no:cacheprovider"]
+    tests = "(tiled_convolution and float32) or ties or (wiring and ours) or match_numpy"
+    files = __file__, ROOT / "tests/aggregators/test_particular_rules.py"
+    command = [sys.executable, "-m", "pytest", *files, "-k", tests, "-p", "no:cacheprovider"]
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unswayed as us
-from unswayed.aggregators.kernels import inner_products
+from unswayed.aggregators import vectors
+from unswayed.aggregators.kernels import inner_products, squared_distances, weighted_sum
 from unswayed.aggregators.sorting import sort_columns
 
 
@@ -101,3 +102,29 @@ def test_clipping_holds_a_float64_row_whose_square_overflows(length, huge):
         torch.testing.assert_close(result.value, torch.full_like(x[1], expected))
         assert result.clipped.tolist() == [True, False, False, False]
         state = result.state
+
+
+def test_long_vectors_reuse_only_memory_that_nobody_holds_and_keep_none_afterwards():
+    x, rule = torch.randn(4, 2_200_001), us.GuardedScreening()
+    first = rule(x)
+    held = first.value[5:].numpy()[5:], first.state.center.detach(), first.state.trail[:9]
+    copies, state, addresses = [torch.as_tensor(v).clone() for v in held], first.state, set()
+    del first
+    for _ in range(6):
+        state = rule(x.add_(1), state).state
+        addresses |= {state.center.data_ptr(), state.trail.data_ptr()}
+    assert all(torch.equal(torch.as_tensor(a), b) for a, b in zip(held, copies, strict=True))
+    assert len(addresses) <= 5
+    del held, state
+    assert (x.shape[1], x.dtype) not in vectors._spares
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(7, 1_500_003), (40_000, 255), (3, 256 * 12_000)])
+def test_sums_and_distances_of_strided_rows_match_numpy(shape, dtype):
+    x = torch.randn(shape[0] + 1, shape[1] + 3, dtype=dtype)[:, 3:]
+    rows, point, weights = x[1:], x[0], np.random.default_rng(0).normal(size=shape[0])
+    wide = rows.double().numpy()
+    np.testing.assert_allclose(weighted_sum(rows, weights), weights @ wide, atol=1e-6 * shape[0])
+    expected = np.square(wide - point.numpy()).sum(1)
+    np.testing.assert_allclose(squared_distances(rows, point), expected, rtol=1e-11)

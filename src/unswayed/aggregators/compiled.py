@@ -121,15 +121,17 @@ def _squared_distances(dtype: torch.dtype) -> Kernel:
     return Kernel(body, words=5)
 
 
-def add_rows(block: Tensor, used: Tensor, weights: Tensor, out: Tensor) -> None:
-    """Add a multiple of four rows to `out`, which has room up to a multiple of WIDTH."""
-    for rows, length in _pieces(block):
-        launch(_add_rows(block.dtype), 1, rows[used], len(used), length, out, weights)
-        out = out[length:]
+def weighted_sum(block: Tensor, used: Tensor, weights: Tensor, out: Tensor) -> None:
+    """Write the sum of the `used` rows, of which there are a multiple of four."""
+    last = block.new_empty(WIDTH)
+    for (rows, length), to in zip(_pieces(block), (out, last), strict=False):
+        launch(_weighted_sum(block.dtype), 1, rows[used], len(used), length, to, weights)
+    if rest := len(out) % WIDTH:
+        out[-rest:] = last[:rest]
 
 
 @functools.cache
-def _add_rows(dtype: torch.dtype) -> Kernel:
+def _weighted_sum(dtype: torch.dtype) -> Kernel:
     def body(_: Int, __: Int, rows: Int, count: Int, length: Int, *arrays: Int) -> None:
         out, weights = (Array(address, dtype) for address in arrays)
         for start in span(0, length, 16 * WIDTH):
@@ -137,7 +139,7 @@ def _add_rows(dtype: torch.dtype) -> Kernel:
                 terms = [(weights.one(i + j), Array(word(rows, i + j), dtype)) for j in range(4)]
                 for k in span(start, least(start + 16 * WIDTH, length), LANES):
                     a, b, c, d = (weight * row[k] for weight, row in terms)
-                    out[k] += a + b + c + d
+                    out[k] = out.get(k, i > 0) + (a + b + c + d)
 
     return Kernel(body, words=5)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from unswayed.aggregators import compiled
 from unswayed.aggregators.gathered import Gathered, Rows, columns, size_of, whole
+from unswayed.aggregators.vectors import empty_vector
 from unswayed.core.devices import is_fast_gpu, send
 from unswayed.core.threads import in_parallel
 
@@ -24,7 +25,7 @@ Floats = NDArray[np.float64]
 # Sizes are in values.
 _CPU_BLOCK = 1 << 19
 _GPU_BLOCK = 1 << 25
-_WORTH_COMPILING = 1 << 16
+_WORTH_COMPILING = 1 << 18
 _WORTH_A_THREAD = 1 << 21
 _WORTH_SUMMING = 1 << 23
 _COMPILED_GRAM_ROWS = 400
@@ -160,26 +161,14 @@ def weighted_sum(rows: Rows, weights: Floats) -> Tensor:
 
 
 def _compiled_weighted_sum(rows: Tensor, used: NDArray[np.intp], weights: Floats) -> Tensor:
-    spare, length = (0, -len(used) % 4), rows.shape[1]
+    spare, total = (0, -len(used) % 4), empty_vector(rows.shape[1], rows)
     padded = torch.from_numpy(np.pad(used, spare, "edge")), like_rows(np.pad(weights, spare), rows)
-    room = np.zeros(_rounded_up(length), rows.numpy().dtype)
 
-    def add(start: int, stop: int) -> None:
-        compiled.add_rows(rows[:, start:stop], *padded, torch.from_numpy(room[start:]))
+    def fill(start: int, stop: int) -> None:
+        compiled.weighted_sum(rows[:, start:stop], *padded, total[start:stop])
 
-    _over_blocks(rows, _rounded_up(_WORTH_A_THREAD // len(used)), add)
-    return torch.from_numpy(room[:length])
-
-
-def empty_like(vector: Tensor) -> Tensor:
-    """NumPy asks for huge pages, which spares a long vector thousands of page faults."""
-    if vector.is_cpu and vector.numel() >= _WORTH_A_THREAD:
-        return torch.from_numpy(np.empty_like(vector.numpy()))
-    return torch.empty_like(vector)
-
-
-def copy_of(vector: Tensor) -> Tensor:
-    return vector.clone() if vector.numel() < _WORTH_A_THREAD else empty_like(vector).copy_(vector)
+    _over_blocks(rows, _rounded_up(_WORTH_A_THREAD // len(used)), fill)
+    return total
 
 
 def by_column_blocks(rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from unswayed.aggregators.basis import Basis
 from unswayed.aggregators.gathered import Rows
-from unswayed.aggregators.kernels import Floats, copy_of, empty_like
+from unswayed.aggregators.kernels import Floats
 from unswayed.aggregators.outcome import Aggregate, Decision, State, Verdicts
 from unswayed.aggregators.points import Points
 from unswayed.aggregators.replies import read_replies
+from unswayed.aggregators.vectors import copy_of, empty_vector
 from unswayed.core.errors import UnswayedError, require
 
 
@@ -107,7 +108,9 @@ class Rule(ABC):
         center, trail = copy_of(value) if self.uses_center else None, None
         if self.trail_rounds:
             before = value.new_zeros(()) if state.trail is None else state.trail
-            trail = torch.lerp(before, value, 1 / self.trail_rounds, out=empty_like(value))
+            trail = torch.lerp(
+                before, value, 1 / self.trail_rounds, out=empty_vector(len(value), value)
+            )
         return State(state.round + 1, center, memory, trail)
 
     def check_weights(self, weights: Sequence[float], clients: int) -> Floats:
