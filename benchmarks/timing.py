@@ -6,13 +6,12 @@ import subprocess
 import sys
 import time
 
-import torch
-
 
 def milliseconds(function):
     began = time.perf_counter()
     function()
-    if torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")  # Importing it here would add to each command's peak memory.
+    if torch and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     seconds = time.perf_counter() - began
     if seconds > 0.02:

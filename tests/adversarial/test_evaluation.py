@@ -261,3 +261,13 @@ def test_a_model_that_changes_its_input_in_place_gets_the_same_verdicts(attack):
     for in_place in (True, False):
         losses.append(trades(Centering(in_place), x, y))
     assert losses[0] == losses[1] and x.equal(before)
+
+
+def test_a_convolutional_model_that_calls_numpy_is_evaluated():
+    model, x = conv_net().eval(), torch.rand(6, 1, 8, 8)
+    y, threat = model(x).argmax(1), us.Linf(0.4)
+    expected = us.evaluate(model, (x, y), threat, "quick")
+    model.register_forward_pre_hook(lambda _, inputs: torch.from_numpy(inputs[0].numpy()))
+    report = us.evaluate(model, (x, y), threat, "quick")
+    assert "zero gradients" in report.masking[0]
+    assert report.robust.equal(expected.robust)

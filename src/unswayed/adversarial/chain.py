@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from unswayed.adversarial.ascent import away_from
 from unswayed.adversarial.layers.fusion import DESCRIPTIONS, RELUS
 from unswayed.adversarial.layers.onednn import PackedConvolution, is_usual
-from unswayed.core.modules import as_logits, is_compiled
+from unswayed.core.devices import Precision
+from unswayed.core.modules import as_logits, in_mode, is_compiled
 from unswayed.core.products import has_onednn, multiply
 
 _aten = torch.ops.aten
@@ -129,6 +130,10 @@ class Chain:
     def __call__(self, x: Tensor) -> Tensor:
         return self.logits if x is self.x else self._forward(x)[0]
 
+    def beside(self, model: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Logits from the chain, or from that model where a gradient is wanted."""
+        return lambda x: (model if x.requires_grad else self)(x)
+
     def uphill(self, target: Tensor) -> Callable[[Tensor], Tensor]:
         slope = away_from(target)
 
@@ -149,13 +154,17 @@ class Chain:
         return x, kept
 
 
-def as_chain(model: nn.Module, x: Tensor) -> Chain | None:
+def as_chain(model: nn.Module, x: Tensor, precision: Precision = "auto") -> Chain | None:
     """Watch a small model run. None, unless it took one known step after another."""
-    if not x.is_cpu or torch.is_autocast_enabled("cpu") or not _is_small(model, x):
+    rounded = precision == "bfloat16" or torch.is_autocast_enabled("cpu")
+    if rounded or not x.is_cpu or not _is_small(model, x):
         return None
     input = x.clone()
-    with torch.enable_grad(), _Follower(input) as follower:
-        logits = model(input)
+    try:
+        with in_mode(model, training=False), torch.enable_grad(), _Follower(input) as follower:
+            logits = model(input)
+    except RuntimeError:  # It leaves autograd, say. A real fault is raised by the next pass.
+        return None
     if follower.lost or logits is not follower.results[-1] or logits.shape[1:] in ((), (1,)):
         return None
     return Chain(follower.steps, x, as_logits(logits.detach()))

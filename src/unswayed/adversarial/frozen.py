@@ -16,7 +16,7 @@ from unswayed.core.modules import has_layer, in_mode, without_ddp
 
 _VALUES_PER_THREAD, _LEAST_PER_THREAD = 51_200, 16
 # Multiplications in a dense layer, below which rerouting a model costs more than it saves.
-_WORTH_PACKING = 1 << 24
+_WORTH_REROUTING = 1 << 24
 
 
 class FrozenModel(FastModel):
@@ -25,7 +25,7 @@ class FrozenModel(FastModel):
     def __init__(self, model: nn.Module, sample: Tensor, precision: Precision) -> None:
         super().__init__(model, precision)
         linear = (m.weight for m in model.modules() if isinstance(m, nn.Linear))
-        wide = any(not is_small(w) and w.numel() * len(sample) >= _WORTH_PACKING for w in linear)
+        wide = any(not is_small(w) and w.numel() * len(sample) >= _WORTH_REROUTING for w in linear)
         if self.layers is None and (self.compiled or not wide):
             return
         fusable = has_layer(model, nn.BatchNorm2d) or (

@@ -49,6 +49,11 @@ def _addresses(*matrices: Tensor) -> Tensor:
     return torch.from_numpy(np.concatenate(list(rows)))
 
 
+def _kept(sums: Tensor) -> NDArray[np.float64]:
+    """A copy. A small tensor left between two freed blocks would keep both from being reused."""
+    return sums.numpy().copy()
+
+
 def gram(block: Tensor, vectors: Sequence[Tensor]) -> NDArray[np.float64]:
     """The lower triangle of the float64 Gram matrix. BLAS is slower on so few rows."""
     count = len(block) + len(vectors)
@@ -56,7 +61,7 @@ def gram(block: Tensor, vectors: Sequence[Tensor]) -> NDArray[np.float64]:
     sums, wide = (block.new_zeros(padded, side, dtype=torch.float64) for side in (padded, WIDTH))
     for rows, length in _pieces(block, vectors):
         launch(_gram(block.dtype), 1, rows, count, length, sums, wide)
-    return sums.numpy()[:count, :count]
+    return _kept(sums[:count, :count])
 
 
 @functools.cache
@@ -77,9 +82,8 @@ def _gram(dtype: torch.dtype) -> Kernel:
                 for j in span(0, last, _SIDE):
                     for i in span(where(j > panel, j, panel), last, _SIDE):
                         # Memory idles during the products, so ask it for the next columns.
-                        for line in span(
-                            fetched.total, least(fetched.total + share, count * lines)
-                        ):
+                        first = fetched.total
+                        for line in span(first, least(first + share, count * lines)):
                             later = Array(word(rows, line // lines), dtype) + (start + WIDTH)
                             later.prefetch(line % lines * (WIDTH // lines))
                         fetched.add(share)
@@ -104,7 +108,7 @@ def squared_distances(block: Tensor, points: Sequence[Tensor]) -> NDArray[np.flo
     sums = block.new_zeros(len(block), dtype=torch.float64)
     for rows, length in _pieces(block, points):
         launch(_squared_distances(block.dtype), 1, rows, len(rows), length, sums, len(points))
-    return sums.numpy()
+    return _kept(sums)
 
 
 @functools.cache

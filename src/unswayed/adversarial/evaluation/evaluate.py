@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from unswayed.adversarial.attacks import Arena, Attack, Square
+from unswayed.adversarial.chain import as_chain
 from unswayed.adversarial.evaluation import masking
 from unswayed.adversarial.evaluation.report import Report
 from unswayed.adversarial.evaluation.schedules import Stage, as_stages
@@ -138,8 +139,12 @@ class _Job:
     def _attack(
         self, number: int, x: Tensor, y: Tensor, progress: Callable[[float], None]
     ) -> Block:
-        with frozen(self.model, x, self.precision) as fast:
-            found = masking.diagnose(self.model, fast, x[: min(self.batch_size, 64)])
+        sample = x[: min(self.batch_size, 64)]
+        chain = as_chain(self.model, sample, self.precision)
+        # A small model gains less from bfloat16 than it loses by checking each near miss.
+        with frozen(self.model, x, "float32" if chain else self.precision) as fast:
+            found = masking.diagnose(self.model, fast, sample)
+            search = chain.beside(fast) if chain and not found.signs else found.search
             classes = fast(x[:2]).shape[1]
             require(
                 y.min() >= 0 and y.max() < classes,
@@ -148,7 +153,7 @@ class _Job:
             )
             arena = Arena(
                 self.model,
-                found.search,
+                search,
                 self.threat,
                 x,
                 y,

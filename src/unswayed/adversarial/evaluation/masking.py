@@ -56,6 +56,8 @@ class _SeeThrough(TorchFunctionMode):
             x, self.x = self.x, None
             if args[0].numel() == x.numel():
                 args = (args[0].detach() + (x - x.detach()).reshape(args[0].shape), *args[1:])
+        if self.bypass and func in (Tensor.numpy, Tensor.__array__):
+            args = (args[0].detach(), *args[1:])
         result = func(*args, **(kwargs or {}))
         if func in _SQUASHES:
             self.squashed = result, args[0]
@@ -112,7 +114,7 @@ def diagnose(model: nn.Module, fast: Logits, x: Tensor) -> Diagnosis:
 
 def _bypassing(model: nn.Module, plain: Logits, x: Tensor) -> Tensor:
     if x.requires_grad:
-        with suppress(RuntimeError):  # It calls NumPy, say, which refuses tensors with gradients.
+        with suppress(RuntimeError):  # Some library of its own refuses tensors with gradients.
             return _unmasked_logits(model, True, x)
     with torch.no_grad():
         return plain(x.detach())

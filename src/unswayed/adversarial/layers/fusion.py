@@ -90,8 +90,11 @@ def find_fusions(model: nn.Module, sample: Tensor) -> dict[int, Fusion]:
     """Watch one pass. The keys are positions among its convolutions."""
     with torch.enable_grad():
         sample = sample.detach().requires_grad_().clone()
-        with _Watcher() as watcher:
-            model(sample)
+        try:
+            with _Watcher() as watcher:
+                model(sample)
+        except RuntimeError:  # It leaves autograd, say. A real fault is raised by the next pass.
+            return {}
     # A tensor that the pass computed may be another in the next pass.
     own = set(map(id, chain(model.parameters(), model.buffers(), [None])))
     fusions: dict[int, Fusion] = {}

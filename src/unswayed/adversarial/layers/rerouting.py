@@ -11,11 +11,7 @@ from torch.utils._pytree import tree_leaves
 from unswayed.adversarial.layers.base import FixedLayer
 from unswayed.adversarial.layers.cudnn import RectifiedConvolution, can_fuse
 from unswayed.adversarial.layers.fusion import DESCRIPTIONS, NORMS, RELUS, SUMS, Functions, Fusion
-from unswayed.adversarial.layers.onednn import (
-    FixedLinear,
-    PackedConvolution,
-    is_usual,
-)
+from unswayed.adversarial.layers.onednn import FixedLinear, PackedConvolution, is_usual
 from unswayed.adversarial.layers.pooling import Halve, halves
 from unswayed.adversarial.layers.tiled import TiledConvolution, tiling_pays
 from unswayed.core.fastpath import FastLayers, is_small

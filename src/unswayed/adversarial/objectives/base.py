@@ -102,7 +102,7 @@ class AdversarialObjective(ABC):
             record = partial(RecordedModel, model, x, self.precision)
             if replayed := recorded(model, ("search", self.precision), x, record):
                 return self._search_chunk(replayed, *tensors)
-            if self.precision != "bfloat16" and (chain := as_chain(model, x)):
+            if chain := as_chain(model, x, self.precision):
                 return self._search_chunk(chain, *tensors)
             fixed = FrozenModel(model, x, self.precision)
             chunks = zip(*(t.tensor_split(fixed.chunks(x)) for t in tensors), strict=True)
