@@ -1,4 +1,4 @@
-"""Write a CPU kernel in Python, on whole vector registers, and compile it in a tenth of a second.
+"""Write a CPU kernel in Python, on whole vector registers, and compile it in a moment.
 
 A kernel runs once, on stand-ins that record LLVM's instructions. So `range` and `if` act while it
 compiles, and `span` and `when` act in the machine code. Nothing checks an index. Numba cannot hold
