@@ -128,3 +128,8 @@ def test_sums_and_distances_of_strided_rows_match_numpy(shape, dtype):
     np.testing.assert_allclose(weighted_sum(rows, weights), weights @ wide, atol=1e-6 * shape[0])
     expected = np.square(wide - point.numpy()).sum(1)
     np.testing.assert_allclose(squared_distances(rows, point), expected, rtol=1e-11)
+
+
+def test_a_printed_result_names_who_was_dropped_and_why():
+    shown = repr(us.Mean()(torch.tensor([[1.0], [torch.nan]])))
+    assert "kept=tensor([ True, False])" in shown and "reasons={1: 'not finite'}" in shown

@@ -96,7 +96,11 @@ class Aggregate:
     value: Any
     state: State
     problem: str | None
-    _verdicts: Verdicts = field(repr=False)
+    _verdicts: Verdicts
+
+    def __repr__(self) -> str:
+        names = "value", "kept", "clipped", "reasons", "state", "problem"
+        return f"Aggregate({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     @cached_property
     def kept(self) -> Tensor:
