@@ -106,12 +106,10 @@ def inner_products(rows: Rows, last: Tensor | None, other: Tensor | None = None)
             return (torch.from_numpy(wide[:-1]) @ torch.from_numpy(wide).T).numpy()
         with np.errstate(all="ignore"):
             return wide.dot(wide.T)[:-1]
-    if is_compiled(rows) and count <= _COMPILED_GRAM_ROWS:
+    if rows.is_cpu and count <= _COMPILED_GRAM_ROWS:
         lower = np.tril(_compiled_sum(compiled.gram, rows, last, other))
-        given, full = (
-            np.array([*[True] * count, last is not None, other is not None]),
-            np.zeros((count + 2, count + 2)),
-        )
+        given = np.array([*[True] * count, last is not None, other is not None])
+        full = np.zeros((count + 2, count + 2))
         full[np.ix_(given, given)] = lower + np.tril(lower, -1).T
         return full[:-1]
 

@@ -24,6 +24,14 @@ class FixedLayer(ABC):
             return _Through.apply(input, added, self, relu)
         return self.forward(input, added, relu)
 
+    def laid_out(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype)
+
+    def lay_out_weights(self) -> None:
+        """Only the first call copies."""
+        self.weight = self.laid_out(self.weight)
+        self.bias = None if self.bias is None else self.bias.to(self.dtype)
+
     @abstractmethod
     def forward(self, input: Tensor, added: Tensor | None, relu: bool) -> Tensor: ...
 

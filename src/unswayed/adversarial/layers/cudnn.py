@@ -17,8 +17,8 @@ class RectifiedConvolution(FixedConvolution):
     """Only for a convolution that a ReLU follows."""
 
     def forward(self, input: Tensor, added: Tensor | None, relu: bool) -> Tensor:
-        input, self.weight = self.laid_out(input), self.laid_out(self.weight)
-        self.bias = None if self.bias is None else self.bias.to(self.dtype)
+        self.lay_out_weights()
+        input = self.laid_out(input)
         rest = self.bias, self.stride, self.padding, self.dilation, 1
         if added is None:
             return torch.cudnn_convolution_relu(input, self.weight, *rest)

@@ -1,4 +1,4 @@
-"""Layers whose weights are packed once for the CPU's kernels, in both directions.
+"""Fixed layers on the CPU. A convolution's weight is packed once for each direction.
 
 These are the oneDNN calls that `torch.compile` emits for inference, without its wait.
 """
@@ -29,10 +29,8 @@ def _activation(relu: bool) -> tuple[str, list[float], str]:
 
 class FixedLinear(FixedLayer):
     def forward(self, input: Tensor, added: Tensor | None, relu: bool) -> Tensor:
-        if self.weight.dtype != self.dtype:
-            self.weight = self.weight.to(self.dtype)
-            self.bias = None if self.bias is None else self.bias.to(self.dtype)
-        return multiply(input.to(self.dtype), self.weight, self.bias)
+        self.lay_out_weights()
+        return multiply(self.laid_out(input), self.weight, self.bias)
 
     def backward(self, gradient: Tensor, shape: torch.Size, gate: Tensor | None) -> Tensor:
         return multiply(gradient, self.weight.T)
@@ -54,8 +52,7 @@ class PackedConvolution(FixedConvolution):
         input = self.laid_out(in_halves(input) if halved else input)
         geometry = self.padding, self.stride, self.dilation, 1
         if self.packed is None:
-            self.weight = self.laid_out(self.weight)
-            self.bias = None if self.bias is None else self.bias.to(self.dtype)
+            self.lay_out_weights()
             weight = for_halves(self.weight) if halved else self.weight
             self.packed = _ONEDNN._reorder_convolution_weight(weight, *geometry, input.shape)
         layer: Any = self.packed, self.bias, *geometry
